@@ -1,0 +1,116 @@
+"""Installs the pinned programs on first use, outside the checkout. `python -m tests.cluster.tools` installs all."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import platformdirs
+
+KUBERNETES_VERSION = "1.34.3"
+JOBSET_VERSION = "v0.12.0"
+JOBSET_MODULE = f"sigs.k8s.io/jobset@{JOBSET_VERSION}"
+FAKE_GCS_MODULE = "github.com/fsouza/fake-gcs-server@v1.56.1"
+CLUSTER_PACKAGES = (
+    f"kubernetes-server={KUBERNETES_VERSION}",
+    f"kubernetes-client={KUBERNETES_VERSION}",
+    "etcd=3.4.16",
+    "bubblewrap=0.11.0",
+)
+
+
+class ToolError(RuntimeError):
+    """A program is missing or could not be installed."""
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("TPUCTL_TEST_CACHE") or platformdirs.user_cache_dir("tpuctl-test")).absolute()
+
+
+def require(program: str, source: str) -> str:
+    """The path of a program that the machine has to provide."""
+    # An ordinary user's PATH often lacks sbin, where `ip` lives.
+    if path := shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin"):
+        return path
+    raise ToolError(f"The tests need `{program}`, which is not on PATH. Install {source}; see docs/test-cluster.md.")
+
+
+def conda_env(name: str, packages: Sequence[str]) -> Path:
+    """The prefix of an environment with these conda-forge packages. Another list gives another environment."""
+
+    def install(prefix: Path) -> None:
+        micromamba = require("micromamba", "micromamba")
+        _run(micromamba, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *packages)
+
+    return _cached(name, packages, install)
+
+
+def cluster_program(name: str) -> Path:
+    """etcd, kube-apiserver, kube-controller-manager, kube-scheduler, kubectl or bwrap."""
+    return conda_env("kubernetes", CLUSTER_PACKAGES) / "bin" / name
+
+
+def actionlint() -> Path:
+    return conda_env("actionlint", ["actionlint=1.7.12"]) / "bin" / "actionlint"
+
+
+def fake_gcs_server() -> Path:
+    folder = _cached("fake-gcs-server", [FAKE_GCS_MODULE], lambda folder: _go(folder, "install", FAKE_GCS_MODULE))
+    return folder / "fake-gcs-server"
+
+
+def jobset_dir() -> Path:
+    """A folder with the controller (`jobset`), and the same module's `crd.yaml` and `webhooks.yaml`."""
+
+    def install(folder: Path) -> None:
+        _go(folder, "install", JOBSET_MODULE)
+        module = Path(json.loads(_go(folder, "mod", "download", "-json", JOBSET_MODULE))["Dir"])
+        config = module / "config" / "components"
+        shutil.copyfile(config / "crd" / "bases" / "jobset.x-k8s.io_jobsets.yaml", folder / "crd.yaml")
+        # Kustomize applies the patches that keep the pod webhooks to JobSet's own pods.
+        (folder / "webhooks.yaml").write_text(_run(cluster_program("kubectl"), "kustomize", config / "webhook"))
+
+    return _cached("jobset", [JOBSET_MODULE], install)
+
+
+def _cached(name: str, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
+    digest = hashlib.sha256("\n".join(sorted(pins)).encode()).hexdigest()[:12]
+    folder = cache_dir() / f"{name}-{digest}"
+    # A conda environment cannot be renamed into place, so a mark written last tells a whole one from a broken one.
+    complete = folder / ".complete"
+    if complete.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            print(f"Installing {', '.join(pins)} into {folder}", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder)
+            complete.touch()
+    return folder
+
+
+def _go(folder: Path, *args: str) -> str:
+    go = require("go", "Go 1.26 or later")
+    folder.mkdir(exist_ok=True)
+    return _run(go, *args, cwd=folder, env=os.environ | {"GOBIN": str(folder)})
+
+
+def _run(*command: str | Path, cwd: Path | None = None, env: dict[str, str] | None = None) -> str:
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    if result.returncode:
+        raise ToolError(f"`{' '.join(map(str, command))}` failed:\n{(result.stdout + result.stderr)[-3000:]}")
+    return result.stdout
+
+
+if __name__ == "__main__":
+    try:
+        print(cluster_program("kubectl").parent, actionlint(), fake_gcs_server(), jobset_dir(), sep="\n")
+    except ToolError as error:
+        sys.exit(str(error))
