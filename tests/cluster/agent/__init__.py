@@ -1,0 +1,1 @@
+"""Stands in for the kubelet of every node. It knows Kubernetes, and nothing of what the pods run."""
