@@ -1,0 +1,126 @@
+"""The real etcd, API server, controller manager, scheduler and JobSet controller, on loopback."""
+
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from tests.cluster import tools
+from tests.cluster.credentials import Credentials
+from tests.cluster.processes import START_TIMEOUT, Server, free_ports, wait_for
+
+
+class ControlPlane:
+    """Starts the servers, which run until `stack` closes. Their logs are in `folder`."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self._folder = folder
+        self._stack = stack
+        self._jobset_dir = tools.jobset_dir()
+        self.servers: dict[str, Server] = {}
+        self.credentials = Credentials(folder / "credentials")
+
+        self.url = self._start_api_server(self._start_etcd())
+        self.kubeconfig = self.credentials.write_kubeconfig(self.url)
+        # Before the controller manager, whose garbage collector looks for new kinds only every 30 s.
+        self.kubectl("create", "-f", str(self._jobset_dir / "crd.yaml"))
+        wait_for(lambda: "jobsets" in self.kubectl("api-resources", "-o", "name"), START_TIMEOUT, "the JobSet API")
+        self._start_controllers()
+        self._start_jobset()
+
+    def kubectl(self, *args: str, input: str | None = None) -> str:
+        command = [tools.cluster_program("kubectl"), f"--kubeconfig={self.kubeconfig}"]
+        command += [f"--cache-dir={self._folder / 'kubectl-cache'}", *args]
+        result = subprocess.run(command, input=input or "", capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"kubectl {' '.join(args)} failed:\n{result.stderr}")
+        return result.stdout
+
+    def _start(self, program: Path, *flags: str) -> Server:
+        server = self._stack.enter_context(Server(self._folder / f"{program.name}.log", program, *flags))
+        self.servers[program.name] = server
+        return server
+
+    def _start_etcd(self) -> str:
+        url, peer_url = (f"http://127.0.0.1:{port}" for port in free_ports(2))
+        self._start(
+            tools.cluster_program("etcd"),
+            f"--data-dir={self._folder / 'etcd'}",
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--unsafe-no-fsync",
+        ).wait_until_serving(f"{url}/health")
+        return url
+
+    def _start_api_server(self, etcd_url: str) -> str:
+        [port] = free_ports(1)
+        url = f"https://127.0.0.1:{port}"
+        credentials = self.credentials
+        self._start(
+            tools.cluster_program("kube-apiserver"),
+            f"--etcd-servers={etcd_url}",
+            "--bind-address=127.0.0.1",
+            f"--secure-port={port}",
+            # Loopback is refused as the endpoint of the `kubernetes` Service, so publish none.
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            f"--tls-cert-file={credentials.certificate}",
+            f"--tls-private-key-file={credentials.key}",
+            f"--token-auth-file={credentials.token_file}",
+            "--authorization-mode=RBAC",
+            f"--service-account-issuer={url}",
+            f"--service-account-key-file={credentials.key}",
+            f"--service-account-signing-key-file={credentials.key}",
+            "--kubelet-preferred-address-types=InternalIP",
+            f"--kubelet-certificate-authority={credentials.certificate}",
+            f"--kubelet-client-certificate={credentials.certificate}",
+            f"--kubelet-client-key={credentials.key}",
+            # As on GKE.
+            "--allow-privileged",
+            "--enable-admission-plugins=ExtendedResourceToleration",
+        ).wait_until_serving(f"{url}/readyz", credentials.certificate)
+        return url
+
+    def _start_controllers(self) -> None:
+        flags = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        self._start(tools.cluster_program("kube-scheduler"), *flags)
+        self._start(
+            tools.cluster_program("kube-controller-manager"),
+            *flags,
+            f"--root-ca-file={self.credentials.certificate}",
+            # The default is a folder under /usr, which it would create.
+            f"--flex-volume-plugin-dir={self._folder / 'volume-plugins'}",
+            "--kube-api-qps=200",
+            "--kube-api-burst=400",
+        )
+
+    def _start_jobset(self) -> None:
+        webhook_port, health_port = free_ports(2)
+        config = {
+            "apiVersion": "config.jobset.x-k8s.io/v1alpha1",
+            "kind": "Configuration",
+            "leaderElection": {"leaderElect": False},
+            "internalCertManagement": {"enable": False},
+            "webhook": {"host": "127.0.0.1", "port": webhook_port, "certDir": str(self.credentials.folder)},
+            "health": {"healthProbeBindAddress": f"127.0.0.1:{health_port}"},
+            "metrics": {"bindAddress": "0"},
+        }
+        config_file = self._folder / "jobset.json"
+        config_file.write_text(json.dumps(config))
+        server = self._start(self._jobset_dir / "jobset", f"--kubeconfig={self.kubeconfig}", f"--config={config_file}")
+
+        # The controller is no pod, so its webhooks are reached by URL instead of through a Service.
+        configurations = list(yaml.safe_load_all((self._jobset_dir / "webhooks.yaml").read_text()))
+        configurations = [each for each in configurations if "webhooks" in each]
+        for configuration in configurations:
+            for webhook in configuration["webhooks"]:
+                url = f"https://127.0.0.1:{webhook_port}{webhook['clientConfig']['service']['path']}"
+                webhook["clientConfig"] = {"url": url, "caBundle": self.credentials.ca_bundle}
+        self.kubectl("create", "-f", "-", input=yaml.safe_dump_all(configurations))
+        server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")
