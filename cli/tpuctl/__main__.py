@@ -1,0 +1,3 @@
+from tpuctl.commands.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""The Python API. Arguments left out come from TPUCTL_* variables, then the settings file, as on the command line."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpuctl.backends.launching import start_run
+from tpuctl.insight.run import Run
+from tpuctl.manifests.preview import preview
+from tpuctl.spec.errors import InputError, RecipeError, TpuctlError
+from tpuctl.spec.loading import load
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.settings import load_settings
+from tpuctl.store.output import Output
+
+__all__ = ["InputError", "Recipe", "RecipeError", "Run", "TpuctlError", "launch", "load_recipe", "open_run", "render"]
+
+
+def load_recipe(source: str | Path, set: Sequence[str] = ()) -> Recipe:
+    """Reads a file or a shipped recipe, with `key=value` texts as `--set` takes them. Raises RecipeError."""
+    return load(source, set)
+
+
+def render(recipe: Recipe, *, name: str | None = None, image: str | None = None, output: str | None = None) -> str:
+    """The recipe's Kubernetes manifests, as YAML."""
+    return preview(recipe, name, load_settings(image=image, output=output))
+
+
+def launch(
+    recipe: Recipe,
+    *,
+    name: str | None = None,
+    on: str | None = None,
+    image: str | None = None,
+    output: str | Path | None = None,
+) -> Run:
+    """Checks the recipe's files and starts it. Returns at once; `Run.wait` follows it."""
+    return Run(start_run(recipe, name, load_settings(on=on, image=image, output=output)))
+
+
+def open_run(run: str | Path, *, output: str | Path | None = None) -> Run:
+    """By name, unique prefix, `latest`, or a run folder's path or URL."""
+    return Run(Output(load_settings(output=output).runs_location).find(str(run)))

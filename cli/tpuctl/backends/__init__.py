@@ -1,0 +1,1 @@
+"""Starting, watching and stopping a process for each host."""

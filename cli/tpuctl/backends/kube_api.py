@@ -1,0 +1,93 @@
+"""The few calls that tpuctl makes to a Kubernetes API server, as plain JSON.
+
+It uses the client's configuration, authentication and transport. The typed classes would add seconds to each command.
+"""
+
+import functools
+import json
+import logging
+import os
+from typing import Any
+
+import urllib3
+from kubernetes import config
+from kubernetes.client import ApiException
+
+from tpuctl.backends.protocol import Unreachable
+from tpuctl.spec.errors import TpuctlError
+
+_TIMEOUT_SECONDS = (5, 30)
+_CREDENTIALS = "Run `gcloud container clusters get-credentials CLUSTER --location LOCATION`, or set KUBECONFIG."
+
+# urllib3 warns of each retry, and the last error says the same.
+logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
+
+
+class ApiError(TpuctlError):
+    def __init__(self, status: int, message: str) -> None:
+        fixes = {401: _CREDENTIALS, 403: "Ask the cluster's administrator for that permission."}
+        super().__init__(f"Kubernetes refused: {message}", fixes.get(status, ""))
+        self.status = status
+
+
+class KubeApi:
+    def __init__(self, kubeconfig: str, context: str | None) -> None:
+        try:
+            contexts, current = config.list_kube_config_contexts(kubeconfig)
+            self.context: str = context or current["name"]
+            self._client = config.new_client_from_config(kubeconfig, self.context)
+        except Exception as error:  # The loader lets YAML's, the file system's and credential plugins' errors through.
+            raise Unreachable(f"No cluster can be reached with {kubeconfig}: {error}", _CREDENTIALS) from error
+        settings = next(entry["context"] for entry in contexts if entry["name"] == self.context)
+        self.default_namespace: str = settings.get("namespace") or "default"
+        self.server: str = self._client.configuration.host
+
+    def request(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
+        headers = {"Accept": "application/json, */*", "Content-Type": "application/json"}
+        parameters = [(name, value) for name, value in query.items() if value is not None]
+        try:
+            call = self._client.param_serialize(
+                method, path, query_params=parameters, header_params=headers, body=body, auth_settings=["BearerToken"]
+            )
+            response = self._client.call_api(*call, _request_timeout=_TIMEOUT_SECONDS)
+            data: bytes = response.read()
+        except (urllib3.exceptions.HTTPError, ApiException) as error:
+            cause = getattr(error, "reason", error)
+            raise Unreachable(f"The cluster at {self.server} does not answer: {cause}", "Check the network.") from error
+        if response.status >= 400:
+            raise ApiError(response.status, _message_of(data))
+        return data
+
+    def get(self, path: str, **query: Any) -> Any:
+        """The object, or None if there is none."""
+        try:
+            return json.loads(self.request("GET", path, **query))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def create(self, path: str, body: Any, *, dry_run: bool = False) -> Any:
+        return json.loads(self.request("POST", path, body, fieldValidation="Strict", dryRun="All" if dry_run else None))
+
+    def delete(self, path: str) -> None:
+        """The object stays, marked as deleted, until all that it owns is gone."""
+        try:
+            self.request("DELETE", path, propagationPolicy="Foreground")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+
+def connect(context: str | None) -> KubeApi:
+    return _connect(os.environ.get("KUBECONFIG") or "~/.kube/config", context)
+
+
+_connect = functools.cache(KubeApi)
+
+
+def _message_of(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace").strip()[:500]

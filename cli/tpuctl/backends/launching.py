@@ -1,0 +1,132 @@
+"""From a recipe to a started run. Everything that can refuse does so before anything is written."""
+
+import logging
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from tpuctl import __version__
+from tpuctl.backends.preflight import check_files, with_checkpoint_found
+from tpuctl.backends.protocol import backend_named
+from tpuctl.backends.uploads import plan_uploads
+from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, listed
+from tpuctl.spec.locations import GCS
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.resolution import run_name
+from tpuctl.spec.settings import Settings, settings_file
+from tpuctl.store.output import Output
+from tpuctl.store.places import Place
+from tpuctl.store.records import RunRecord
+from tpuctl.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
+    """The mistakes in the files that a launch would read. Remote ones are asked for only if the launch can go ahead."""
+    backend = _backend_name(recipe, settings)
+    can_go_ahead = not broken and not (backend == "kubernetes" and _missing_settings(recipe, settings))
+    output = Output(settings.runs_location) if can_go_ahead else None
+    return check_files(recipe, broken, output, runs_elsewhere=backend != "local")
+
+
+def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_checked: bool = False) -> RunFolder:
+    if not files_checked and (problems := launch_problems(settings, recipe, [])):
+        raise RecipeError(*problems)
+    backend_name = _backend_name(recipe, settings)
+    if backend_name == "kubernetes" and (missing := _missing_settings(recipe, settings)):
+        raise _no_cluster(recipe, missing)
+    backend, output = backend_named(backend_name), Output(settings.runs_location)
+    if recipe.model and not recipe.command:
+        recipe = recipe.model_copy(update={"model": with_checkpoint_found(recipe.model, output)})
+    _warn_of_waste(recipe)
+    folder = _unused_folder(recipe, name, output)
+    uploads: dict[Place, Path] = {}
+    if not backend.sees_local_files:
+        recipe, uploads = plan_uploads(recipe, folder)
+    placement = backend.place(recipe, folder, settings)
+    record = RunRecord(
+        name=folder.name,
+        recipe=placement.recipe.as_data(),
+        hosts=placement.recipe.slice.resolve().total_hosts,
+        backend=backend.name,
+        handle=placement.handle,
+        image=placement.image,
+        image_digest=(placement.image or "").partition("@")[2] or None,
+        versions={"tpuctl": __version__, "python": platform.python_version()},
+        git=_git_state(),
+    )
+    if not folder.claim(record):
+        raise _name_taken(folder)
+    try:
+        _upload(uploads)
+        backend.start(folder)
+    except BaseException:
+        # Nothing ran, so the name is free again. If something did, its folder must stay.
+        if folder.attempt(0).start() is None and folder.attempt(0).heartbeat() is None:
+            folder.release()
+        raise
+    return folder
+
+
+def _backend_name(recipe: Recipe, settings: Settings) -> str:
+    return settings.on or ("local" if recipe.slice.type.startswith(("cpu-", "gpu-")) else "kubernetes")
+
+
+def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
+    needed = {
+        "a bucket (--output gs://BUCKET/PATH)": settings.runs_location.startswith(GCS),
+        "an image (--image, built from workloads/Dockerfile)": recipe.image or settings.image,
+    }
+    return [what for what, is_set in needed.items() if not is_set]
+
+
+def _no_cluster(recipe: Recipe, missing: list[str]) -> InputError:
+    slice_ = recipe.slice.resolve()
+    fix = (
+        f"Give the flags, set TPUCTL_OUTPUT and TPUCTL_IMAGE, or write them to {settings_file()}; "
+        "docs/kubernetes.md has the steps.\n  On a TPU VM, use --on local. "
+        f"To rehearse on emulated devices: --on local --set slice=cpu-{min(slice_.total_chips, 256)}"
+    )
+    return InputError(f"Running {slice_} on Kubernetes needs {listed(missing, 'and')}.", fix)
+
+
+def _warn_of_waste(recipe: Recipe) -> None:
+    for key, data in recipe.data.items():
+        if data.is_synthetic and recipe.model and recipe.model.weights:
+            log.warning("%s.data is synthetic: the model from %s will see random tokens.", key[0], recipe.model.weights)
+
+
+def _unused_folder(recipe: Recipe, name: str | None, output: Output) -> RunFolder:
+    time = datetime.now(UTC)
+    while (folder := output[run_name(recipe, name, time)]).is_taken():
+        if name:
+            raise _name_taken(folder)
+        time += timedelta(seconds=1)
+    return folder
+
+
+def _name_taken(folder: RunFolder) -> InputError:
+    return InputError(f"The name `{folder.name}` is in use: {folder.url} is not empty.", "Choose another --name.")
+
+
+def _upload(uploads: dict[Place, Path]) -> None:
+    if uploads:
+        log.info(
+            "Uploading %d local files, %.1f MB.", len(uploads), sum(f.stat().st_size for f in uploads.values()) / 1e6
+        )
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda target: target.upload(uploads[target]), uploads))
+
+
+def _git_state() -> dict[str, Any] | None:
+    """Of the repository that the launch was made in."""
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        described = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return {"commit": described.removesuffix("-dirty"), "dirty": described.endswith("-dirty")}

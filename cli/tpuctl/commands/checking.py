@@ -1,0 +1,65 @@
+"""validate, render"""
+
+import sys
+from dataclasses import asdict
+from functools import partial
+
+import click
+
+from tpuctl.commands.options import image_option, json_option, name_option, output_option, recipe_argument, set_option
+from tpuctl.commands.printing import print_json
+from tpuctl.spec.errors import RecipeError
+from tpuctl.spec.loading import load
+from tpuctl.spec.resolution import resolved
+from tpuctl.spec.settings import load_settings
+
+
+@click.command()
+@recipe_argument
+@set_option
+@click.option("--remote", is_flag=True, help="Also look at files in buckets, on the hub and in other runs.")
+@output_option
+@json_option
+def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | None, as_json: bool) -> None:
+    """Check a recipe and its local files, and report every mistake."""
+    from tpuctl.backends.preflight import check_files
+    from tpuctl.store.output import Output
+
+    settings = load_settings(output=output)
+    try:
+        recipe = load(source, changes, partial(check_files, output=Output(settings.runs_location) if remote else None))
+    except RecipeError as error:
+        if not as_json:
+            raise
+        print_json(
+            {"valid": False, "problems": [asdict(problem) | {"key": problem.dotted_key} for problem in error.problems]}
+        )
+        sys.exit(error.exit_status)
+    recipe = resolved(recipe, settings.chips_per_host)
+    if as_json:
+        print_json({"valid": True, "problems": [], "recipe": recipe.as_data()})
+        return
+    slice_ = recipe.slice.resolve()
+    mesh = " × ".join(f"{axis} {size}" for axis, size in recipe.parallelism.resolve(slice_).items() if size > 1)
+    work = ", ".join(key for key in ("train", "eval", "decode", "command") if getattr(recipe, key))
+    hosts = f"{slice_.total_hosts} host{'s' * (slice_.total_hosts > 1)}"
+    click.echo(f"{source} is valid: {work} on {slice_} ({hosts}{f', {mesh}' if mesh and not recipe.command else ''}).")
+
+
+@click.command()
+@recipe_argument
+@set_option
+@name_option
+@image_option
+@output_option
+@json_option
+def render(source: str, changes: tuple[str, ...], name: str | None, as_json: bool, **flags: str | None) -> None:
+    """Print a recipe's Kubernetes manifests, offline."""
+    from tpuctl.manifests.jobset import parse_manifests
+    from tpuctl.manifests.preview import preview
+
+    text = preview(load(source, changes), name, load_settings(**flags))
+    if as_json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": parse_manifests(text)})
+    else:
+        click.echo(text, nl=False)

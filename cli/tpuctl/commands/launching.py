@@ -1,0 +1,71 @@
+"""launch, wait"""
+
+import sys
+from functools import partial
+
+import click
+
+from tpuctl.backends.launching import launch_problems, start_run
+from tpuctl.commands import options
+from tpuctl.commands.following import explanation, follow, reference
+from tpuctl.commands.printing import print_json, visible
+from tpuctl.commands.reading import print_results
+from tpuctl.insight.run import Run
+from tpuctl.insight.status import Status
+from tpuctl.spec.loading import load
+from tpuctl.spec.settings import load_settings
+
+
+@click.command()
+@options.recipe_argument
+@options.set_option
+@options.name_option
+@options.output_option
+@options.image_option
+@click.option("--on", type=click.Choice(["local", "kubernetes"], case_sensitive=False), help="Default: by the slice.")
+@click.option("--detach", is_flag=True, help="Print the run's name and return.")
+@options.json_option
+def launch(
+    source: str, changes: tuple[str, ...], name: str | None, detach: bool, as_json: bool, **flags: str | None
+) -> None:
+    """Check a recipe, start a run and follow it.
+
+    Ctrl-C detaches; the run goes on.
+    """
+    settings = load_settings(**flags)
+    recipe = load(source, changes, partial(launch_problems, settings))
+    run = Run(start_run(recipe, name, settings, files_checked=True))
+    click.echo(f"Started {run.name} in {run.url}", err=True)
+    if detach:
+        print_json(run.status().model_dump(mode="json")) if as_json else click.echo(run.name)
+        return
+    status = follow(run)
+    if status.state == "succeeded" and not as_json and not recipe.command:
+        print_results(run.results())
+    _conclude(run, status, as_json)
+
+
+@click.command()
+@options.run_argument
+@click.option("--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Give up after so long.")
+@options.json_option
+def wait(run: Run, timeout: float | None, as_json: bool) -> None:
+    """Wait for a run to end; exit with 0 only if it succeeded."""
+    _conclude(run, follow(run, timeout), as_json)
+
+
+def _conclude(run: Run, status: Status, as_json: bool) -> None:
+    if as_json:
+        print_json(status.model_dump(mode="json"))
+    verdicts = {
+        "stopped": "was stopped",
+        "lost": "is lost",
+        "pending": "is still pending",
+        "running": "is still running",
+    }
+    click.echo(
+        visible(f"{run.name} {verdicts.get(status.state, status.state)}. {explanation(status)}".strip()), err=True
+    )
+    if status.state == "failed":
+        click.echo(f"  The whole log: tpuctl logs {reference(run)}", err=True)
+    sys.exit(0 if status.state == "succeeded" else 1)

@@ -1,0 +1,75 @@
+"""The entry point, and the one place that turns an error into a message and an exit status."""
+
+import importlib
+import logging
+import sys
+from typing import Any
+
+import click
+
+from tpuctl import __version__
+from tpuctl.spec.errors import TpuctlError, suggest
+
+# Each command's module, imported only when the command is used.
+_SECTIONS = {
+    "Before a run": {"validate": "checking", "render": "checking", "launch": "launching"},
+    "During a run": {
+        "list": "watching",
+        "status": "watching",
+        "logs": "watching",
+        "wait": "launching",
+        "stop": "watching",
+    },
+    "After a run": dict.fromkeys(("results", "checkpoints", "profile", "collect", "export"), "reading"),
+    "What is built in": dict.fromkeys(("recipes", "models", "slices", "schema"), "catalogue"),
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command `{cmd_name}`. {suggest(cmd_name, _MODULES, '`tpuctl --help` lists them.')}")
+        members = vars(importlib.import_module(f"tpuctl.commands.{_MODULES[cmd_name]}")).values()
+        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl([(f"{command.name:<11}", command.get_short_help_str(80)) for command in commands])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TpuctlError as error:
+            click.echo(str(error), err=True)
+            sys.exit(error.exit_status)
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
+
+
+@click.group(
+    "tpuctl", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="tpuctl")
+def main() -> None:
+    """Train and run language models on TPUs from one short YAML recipe.
+
+    RECIPE is a path or a shipped recipe's name. RUN is a name, a unique prefix, `latest`,
+    or a run folder's path or URL.
+    """
+    logger = logging.getLogger("tpuctl")
+    logger.handlers, logger.propagate = [_ToStderr()], False
+    logger.setLevel(logging.INFO)

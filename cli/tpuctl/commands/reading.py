@@ -1,0 +1,137 @@
+"""results, checkpoints, profile, collect, export"""
+
+import json
+import shlex
+from typing import Any
+
+import click
+
+from tpuctl.commands.options import json_option, run_argument
+from tpuctl.commands.printing import duration, number, print_json, print_table, size, visible
+from tpuctl.insight.run import Run
+from tpuctl.store.collect import PARTS
+
+_ROWS_SHOWN = 10
+
+
+@click.command()
+@run_argument
+@json_option
+def results(run: Run, as_json: bool) -> None:
+    """Show a run's metrics and generated text."""
+    print_json(run.results()) if as_json else print_results(run.results())
+
+
+def print_results(results: dict[str, list[dict[str, Any]]]) -> None:
+    if not any(results.values()):
+        click.echo("The run has no results.", err=True)
+    if rows := _spread(results["train"]):
+        formats = {
+            "loss": ".4f",
+            "gradient_norm": ".3f",
+            "learning_rate": ".2e",
+            "tokens_per_second": ",.0f",
+            "mfu": ".1%",
+        }
+        print_table(
+            ["step", "loss", "gradient norm", "learning rate", "tokens/s", "MFU", "memory"],
+            (
+                [r["step"], *(number(r[key], pattern) for key, pattern in formats.items()), size(r["memory_bytes"])]
+                for r in rows
+            ),
+        )
+        click.echo()
+    if rows := _spread(results["eval"]):
+        print_table(
+            ["step", "eval loss", "perplexity", "tokens"],
+            ([r["step"], number(r["loss"], ".4f"), number(r["perplexity"], ",.2f"), f"{r['tokens']:,}"] for r in rows),
+        )
+        click.echo()
+    for row in results["decode"]:
+        prompt = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
+        click.echo(visible(f"{json.dumps(prompt, ensure_ascii=False)} → {json.dumps(row['text'], ensure_ascii=False)}"))
+
+
+def _spread(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The first, the last, and evenly many between; --json has them all."""
+    last = len(rows) - 1
+    return rows if last <= _ROWS_SHOWN else [rows[index * last // _ROWS_SHOWN] for index in range(_ROWS_SHOWN + 1)]
+
+
+@click.command()
+@run_argument
+@json_option
+def checkpoints(run: Run, as_json: bool) -> None:
+    """List a run's saved steps."""
+    rows = run.checkpoints()
+    if as_json:
+        print_json({"checkpoints": rows})
+    elif not rows:
+        click.echo(f"{run.name} has no checkpoint.", err=True)
+    else:
+        cells = ([r["step"], "complete" if r["complete"] else "unfinished", size(r["bytes"]), r["path"]] for r in rows)
+        print_table(["step", "state", "size", "path"], cells)
+
+
+@click.command()
+@run_argument
+@click.option("--to", "destination", type=click.Path(file_okay=False), help="Where the traces go. Default: a cache.")
+@json_option
+def profile(run: Run, destination: str | None, as_json: bool) -> None:
+    """Fetch a run's traces, and show the step time and the top ops."""
+    summary = run.profile(destination)
+    if as_json:
+        print_json(summary.model_dump())
+        return
+    for warning in summary.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    if summary.step_seconds:
+        click.echo(f"{duration(summary.step_seconds)} a step, over {summary.steps} traced steps.\n")
+    if summary.top_ops:
+        rows = ([duration(op.seconds), f"{op.share:.1%}", f"{op.name}  {op.source or ''}"] for op in summary.top_ops)
+        print_table(["a step", "share", "op"], rows)
+    click.echo(f"\nTo see the whole trace: xprof --logdir {shlex.quote(summary.logdir)}")
+
+
+@click.command()
+@run_argument
+@click.argument("destination", metavar="[DEST]", required=False)
+@click.option("--only", multiple=True, type=click.Choice(list(PARTS)), help="Copy just this part. Repeatable.")
+@json_option
+def collect(run: Run, destination: str | None, only: tuple[str, ...], as_json: bool) -> None:
+    """Copy a run's folder to this machine.
+
+    DEST becomes the run folder; by default it is ./RUN. Run the command again to fetch what is new.
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    console = Console(stderr=True)
+    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        copied = run.collect(
+            destination or run.name, only, lambda done, total: bar.update(task, completed=done, total=total)
+        )
+    for step in copied["incomplete_checkpoints"]:
+        click.echo(f"Checkpoint {step} was left out: its save has not finished.", err=True)
+    if as_json:
+        print_json(copied)
+    else:
+        click.echo(f"{copied['files']} files, {size(copied['bytes'])}, are in {copied['destination']}")
+
+
+@click.command()
+@run_argument
+@click.argument("destination", metavar="DEST")
+@click.option("--step", type=click.IntRange(min=1), help="The checkpoint. Default: the newest complete one.")
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32", show_default=True)
+@click.option("--adapter", is_flag=True, help="Write a LoRA run's adapter alone, in PEFT's format, not merged.")
+@json_option
+def export(run: Run, destination: str, step: int | None, dtype: str, adapter: bool, as_json: bool) -> None:
+    """Write a checkpoint in Hugging Face's format."""
+    exported = run.export(destination, step=step, dtype=dtype, adapter=adapter)
+    if as_json:
+        print_json(exported)
+    else:
+        click.echo(f"Step {exported['step']}, {size(exported['bytes'])}, is in {exported['destination']}")

@@ -1,0 +1,102 @@
+"""list, status, logs, stop"""
+
+from dataclasses import asdict
+
+import click
+
+from tpuctl.commands.following import detaching_on_interrupt, log_text
+from tpuctl.commands.options import json_option, output_option, run_argument
+from tpuctl.commands.printing import ago, number, print_json, print_table, visible
+from tpuctl.insight.run import Run
+from tpuctl.insight.status import Status, statuses_in
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.settings import load_settings
+from tpuctl.store.output import Output
+
+
+@click.command("list")
+@output_option
+@json_option
+def list_runs(output: str | None, as_json: bool) -> None:
+    """List the runs, the newest first."""
+    runs = Output(load_settings(output=output).runs_location)
+    statuses = statuses_in(runs)
+    if as_json:
+        print_json({"runs": [status.model_dump(mode="json") for status in statuses]})
+    elif not statuses:
+        click.echo(f"There are no runs in {runs.root}. Start one: tpuctl launch quickstart", err=True)
+    else:
+        print_table(
+            ["run", "state", "step", "loss", "slice", "on", "launched"],
+            ([s.run, s.state, _step(s), number(s.loss, ".4f"), s.slice, s.backend, ago(s.created)] for s in statuses),
+        )
+
+
+@click.command("status")
+@run_argument
+@json_option
+def show_status(run: Run, as_json: bool) -> None:
+    """Show a run's state and progress."""
+    status = run.status()
+    if as_json:
+        print_json(status.model_dump(mode="json"))
+        return
+    facts = {
+        "run": status.run,
+        "state": f"{status.state} ({status.phase})" if status.phase not in (None, status.state) else status.state,
+        "reason": status.reason,
+        "fix": status.fix,
+        "step": _step(status),
+        "loss": number(status.loss, ".4f"),
+        "tokens/s": number(status.tokens_per_second, ",.0f"),
+        "attempts": status.attempts,
+        "slice": f"{status.slice}, {status.backend}",
+        "launched": ago(status.created),
+        "last heard": status.updated and ago(status.updated),
+        "folder": status.folder,
+    }
+    for name, value in facts.items():
+        if value is not None:
+            click.echo(f"{name:<12}{visible(str(value))}")
+
+
+@click.command()
+@run_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Only the last N lines.")
+@click.option("--host", type=click.IntRange(min=0), metavar="N", help="Only this host, counted from 0.")
+@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt, counted from 0.")
+@click.option("--timestamps", is_flag=True, help="Start each line with its time.")
+@json_option
+def logs(
+    run: Run, follow: bool, tail: int | None, host: int | None, attempt: int | None, timestamps: bool, as_json: bool
+) -> None:
+    """Print a run's logs, with the hosts merged by time."""
+    if host is not None and host >= run.hosts:
+        raise InputError(f"{run.name} has no host {host}.", f"Its last is host {run.hosts - 1}.")
+    lines = run.logs(follow=follow, tail=tail, attempt=attempt, host=host)
+    with detaching_on_interrupt(run):
+        if as_json:
+            print_json({"lines": [asdict(line) for line in lines]})
+            return
+        for line in lines:
+            text = visible(log_text(line, run.hosts > 1 and host is None))
+            click.echo(f"{line.time} {text}" if timestamps else text)
+
+
+@click.command()
+@run_argument
+@json_option
+def stop(run: Run, as_json: bool) -> None:
+    """Stop a run, and return once it has stopped. Its folder stays."""
+    status = run.stop()
+    if as_json:
+        print_json(status.model_dump(mode="json"))
+    click.echo(
+        f"{run.name} is stopped." if status.state == "stopped" else f"{run.name} had already ended: {status.state}.",
+        err=True,
+    )
+
+
+def _step(status: Status) -> str | None:
+    return f"{status.step}/{status.steps}" if status.steps else None

@@ -1,0 +1,250 @@
+"""The mistakes that lie between keys. Each check names the keys it needs, and is skipped if one of them is broken."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from tpuctl.spec import locations
+from tpuctl.spec.errors import Key, Problem, RecipeError, dotted, listed, overlap, suggest
+from tpuctl.spec.mesh import split_problems
+from tpuctl.spec.names import name_mistake
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import SliceError, divisors
+from tpuctl.spec.tasks import Corpus
+
+type Check = Callable[[Recipe, ModelShape | None], Iterator[Problem]]
+
+BYTES_VOCAB_SIZE = 258
+_TASKS = ("train", "eval", "decode")
+_MODEL_SHAPE = ("model.name", "model.overrides")
+_RESERVED_VARIABLES = (
+    "TPUCTL_*",
+    "JAX_PLATFORMS",
+    "JAX_NUM_CPU_DEVICES",
+    "MEGASCALE_COORDINATOR_ADDRESS",
+    "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_SLICE_ID",
+)
+_SECRET_NAMES = re.compile(r"(^|_)(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY|PRIVATE_KEY)$", re.IGNORECASE)
+_CHECKS: list[tuple[Check, list[Key]]] = []
+
+
+def find_problems(recipe: Recipe, broken: Iterable[Key] = (), of_weights: ModelShape | None = None) -> list[Problem]:
+    shape = recipe.model.shape(of_weights) if recipe.model else None
+    problems: list[Problem] = []
+    broken = list(broken)
+    for check, needs in _CHECKS:
+        if not any(overlap(need, key) for need in needs for key in broken):
+            found = list(check(recipe, shape))
+            problems += found
+            broken += [problem.key for problem in found]
+    return problems
+
+
+def _needs(*keys: str) -> Callable[[Check], Check]:
+    def register(check: Check) -> Check:
+        _CHECKS.append((check, [tuple(key.split(".")) for key in keys]))
+        return check
+
+    return register
+
+
+@_needs("slice")
+def _slice_exists(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    try:
+        recipe.slice.resolve()
+    except SliceError as error:
+        yield Problem(("slice", error.field), error.message, error.fix)
+
+
+@_needs("name")
+def _name_suits_a_pod(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    try:
+        slice_ = recipe.slice.resolve()
+    except SliceError:
+        slice_ = recipe.slice.model_validate("cpu-1").resolve()
+    if recipe.name and (mistake := name_mistake(recipe.name, slice_)):
+        yield Problem(("name",), *mistake)
+
+
+@_needs("model.name", "model.weights", "command")
+def _model_is_known(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    model = recipe.model
+    if not model and not recipe.command:
+        yield Problem(("model",), "this key is required.", "Add `model: gemma3-1b`, say; `tpuctl models` lists them.")
+    elif model and model.name and model.name not in PRESETS:
+        fix = suggest(model.name, PRESETS, "`tpuctl models` lists the presets. For another model, give only `weights`.")
+        yield Problem(("model", "name"), f"`{model.name}` is not a preset.", fix)
+    elif model and not model.name and not model.weights:
+        yield Problem(("model", "name"), "the model has neither a name nor weights.", "Give one of them.")
+
+
+@_needs(*_MODEL_SHAPE)
+def _shape_is_sound(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
+    if not shape:
+        return
+    key = ("model", "overrides")
+    if shape.heads % shape.kv_heads:
+        message = f"{shape.kv_heads} key/value heads do not divide the {shape.heads} query heads."
+        yield Problem((*key, "kv_heads"), message, f"Use {listed(divisors(shape.heads))}.")
+    if shape.positions == "rotary" and shape.head_dim % 2:
+        yield Problem((*key, "head_dim"), "rotary positions turn pairs of dimensions.", "Use an even size.")
+    if shape.experts and not 1 <= shape.experts_per_token <= shape.experts:
+        message = f"a token cannot go to {shape.experts_per_token} of {shape.experts} experts."
+        yield Problem((*key, "experts_per_token"), message, f"Use 1 to {shape.experts}.")
+    if shape.experts and not (shape.gated_mlp and shape.mlp_bias):
+        yield Problem((*key, "experts"), "experts are gated and have biases.", "Start from a gpt-oss preset.")
+    model = recipe.model
+    if model and shape.vocab_size < BYTES_VOCAB_SIZE and recipe.reads_text:
+        tokenizer = model.tokenizer or model.weights or locations.BYTES
+        if tokenizer == locations.BYTES:
+            message = f"the `bytes` tokenizer has {BYTES_VOCAB_SIZE} tokens, and the model {shape.vocab_size}."
+            yield Problem((*key, "vocab_size"), message, f"Use {BYTES_VOCAB_SIZE} or more, or another tokenizer.")
+
+
+@_needs("slice", "parallelism")
+def _mesh_fits_slice(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    try:
+        recipe.parallelism.resolve(recipe.slice.resolve())
+    except RecipeError as error:
+        yield from error.problems
+
+
+@_needs("slice", "parallelism", *_MODEL_SHAPE)
+def _mesh_splits_model(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
+    if shape:
+        slice_ = recipe.slice.resolve()
+        yield from split_problems(recipe.parallelism.resolve(slice_), shape, slice_)
+
+
+@_needs(*_TASKS, "command")
+def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if not recipe.command and not any(getattr(recipe, task) for task in _TASKS):
+        yield Problem((), "the recipe has no task.", "Add `train`, `eval` or `decode`, or your own `command`.")
+
+
+@_needs("command")
+def _command_stands_alone(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if not recipe.command:
+        return
+    for key in (*_TASKS, "profile"):
+        if getattr(recipe, key):
+            yield Problem((key,), "`command` runs in place of tpuctl's workload.", f"Remove `{key}` or `command`.")
+    if not recipe.command[0] or any("\0" in word for word in recipe.command):
+        yield Problem(("command",), "the program's name is empty, or a word holds a NUL character.", "Correct it.")
+
+
+@_needs("train.batch_size", "train.accumulate")
+def _accumulation_divides_batch(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if (train := recipe.train) and train.batch_size % train.accumulate:
+        message = f"{train.accumulate} does not divide the batch of {train.batch_size}."
+        yield Problem(("train", "accumulate"), message, f"Use {listed(divisors(train.batch_size)[:12])}.")
+
+
+@_needs("train.steps", "command")
+def _steps_agree(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    train, profile = recipe.train, recipe.profile
+    if not train:
+        if profile and not recipe.command:
+            yield Problem(("profile",), "it traces training steps, and there is no `train`.", "Remove it.")
+        if recipe.eval and recipe.eval.every:
+            yield Problem(("eval", "every"), "it counts training steps, and there is no `train`.", "Remove it.")
+        return
+    if profile and profile.start + profile.steps - 1 > train.steps:
+        traced = f"steps {profile.start} to {profile.start + profile.steps - 1}"
+        fix = "Lower `profile.start` or `profile.steps`, or drop the trace with `--set profile=null`."
+        yield Problem(("profile", "start"), f"{traced} cannot be traced in a run of {train.steps}.", fix)
+    optimizer = train.optimizer
+    if optimizer.decay_until and optimizer.decay_until <= optimizer.warmup_steps:
+        message = f"the decay would end before the {optimizer.warmup_steps} steps of warm-up do."
+        yield Problem(("train", "optimizer", "decay_until"), message, "Raise it, or shorten the warm-up.")
+
+
+@_needs("train.optimizer.name")
+def _optimizer_uses_its_keys(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.train and recipe.train.optimizer.name == "adamw" and recipe.train.optimizer.momentum is not None:
+        yield Problem(("train", "optimizer", "momentum"), "AdamW has no such setting.", "Use `beta1`.")
+
+
+@_needs(*_MODEL_SHAPE)
+def _lengths_fit_positions(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
+    if not shape or shape.positions != "learned":
+        return
+    lengths = {
+        ("train", "sequence_length"): recipe.train and recipe.train.sequence_length,
+        ("eval", "sequence_length"): recipe.eval and recipe.eval_batch[1],
+        ("decode", "max_new_tokens"): recipe.decode and recipe.decode.max_new_tokens,
+    }
+    for key, length in lengths.items():
+        if length and length > shape.max_positions:
+            message = f"{length} is more than the model's {shape.max_positions} learned positions."
+            yield Problem(key, message, f"Use at most {shape.max_positions}.")
+
+
+@_needs("train.lora", *_MODEL_SHAPE)
+def _lora_has_targets(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
+    if shape and recipe.train and (lora := recipe.train.lora):
+        absent = {"gate", "up", "down"} if shape.experts else set() if shape.gated_mlp else {"gate"}
+        if set(lora.targets) <= absent:
+            yield Problem(("train", "lora", "targets"), "the model has none of these.", "Add `query` and `value`.")
+
+
+@_needs()
+def _data_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    for key, data in recipe.data.items():
+        if data.mix and (own := [name for name, f in Corpus.model_fields.items() if getattr(data, name) != f.default]):
+            yield Problem((*key, own[0]), "it contradicts `mix`.", "Move it into an entry of the mix.")
+        for index, corpus in enumerate(data.corpora):
+            where = (*key, "mix", index) if data.mix else key
+            if corpus.field and (corpus.prompt_field or corpus.completion_field):
+                fix = "Give `field` for whole texts and chats, or `prompt_field` and `completion_field`."
+                yield Problem((*where, "field"), "it contradicts the prompt and completion fields.", fix)
+            if data.mix and corpus.path == locations.SYNTHETIC:
+                yield Problem((*where, "path"), "every entry of a mix needs files.", "Give it a `path`.")
+
+
+@_needs("train.data.path", "train.data.mix")
+def _epochs_have_files(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.train and recipe.train.data.is_synthetic and recipe.train.data.epochs:
+        yield Problem(("train", "data", "epochs"), "synthetic data has no end.", "Remove it, or give a `path`.")
+
+
+@_needs()
+def _prompts_have_one_form(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    for index, prompt in enumerate(recipe.decode.prompts if recipe.decode else []):
+        if (prompt.text is None) != bool(prompt.messages):
+            yield Problem(("decode", "prompts", index), "a prompt is a text or a chat.", "Give `text` or `messages`.")
+
+
+@_needs("cluster.capacity", "cluster.reservation")
+def _capacity_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    cluster = recipe.cluster
+    if cluster.capacity == "reserved" and not cluster.reservation:
+        yield Problem(("cluster", "capacity"), "TPU reservations are used by name.", "Add `cluster.reservation`.")
+    if cluster.reservation and cluster.capacity not in (None, "reserved"):
+        message = f"a reservation is not {cluster.capacity} capacity."
+        yield Problem(("cluster", "reservation"), message, "Remove one of the two.")
+
+
+@_needs()
+def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    for section, variables in (("env", recipe.env), ("secrets", recipe.secrets)):
+        for name, value in variables.items():
+            key = (section, name)
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                yield Problem(key, "this is not a variable's name.", "Use letters, digits and underscores.")
+            elif any(fnmatchcase(name, pattern) for pattern in _RESERVED_VARIABLES):
+                yield Problem(key, "tpuctl sets this variable, from the slice.", "Remove it.")
+            elif section == "env" and name in recipe.secrets:
+                yield Problem(key, "it is also in `secrets`.", "Keep one of them.")
+            elif section == "env" and _SECRET_NAMES.search(name) and len(value) >= 8:
+                fix = f"Write `secrets: {{{name}: SECRET/KEY}}`; locally, export {name}."
+                yield Problem(key, "this looks like a secret, and `env` is stored in manifests and the run.", fix)
+            elif "\0" in value or len(value.encode()) > 100_000:
+                yield Problem(key, "a variable holds at most 100 kB, and no NUL character.", "Put it in a file.")
+            elif section == "secrets" and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[\w.-]+", value, re.ASCII):
+                # The value is not repeated: it may be the secret itself.
+                fix = f"Write `{dotted(key[1:])}: huggingface/token`, say, and never the value itself."
+                yield Problem(key, "this must name a Kubernetes Secret and its key, as SECRET/KEY.", fix)

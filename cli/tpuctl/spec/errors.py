@@ -1,0 +1,78 @@
+"""Errors that carry their fix. Only the command line and the workload's entry point print them."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+type Key = tuple[str | int, ...]
+
+
+class TpuctlError(Exception):
+    """Something failed, and `fix` says what to do about it."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(f"{message}\n  {fix}" if fix else message)
+        self.message = message
+        self.fix = fix
+
+
+class InputError(TpuctlError):
+    """What the user gave is wrong, so trying again cannot help."""
+
+    exit_status = 2
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake in a recipe."""
+
+    key: Key
+    message: str
+    fix: str
+    file: str = ""
+    line: int | None = None
+
+    @property
+    def dotted_key(self) -> str:
+        return dotted(self.key)
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return ": ".join(filter(None, [place, self.dotted_key, self.message])) + f"\n  {self.fix}"
+
+
+class RecipeError(InputError):
+    """Every mistake found in a recipe."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+
+
+def overlap(key: Key, other: Key) -> bool:
+    """Whether one key is the other, or lies within it."""
+    return key[: len(other)] == other[: len(key)]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
+    return matches[0] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A fix for a misspelt name: the nearest choice, else `otherwise`, else all the choices."""
+    choices = list(choices)
+    if match := nearest(word, choices):
+        return f"Did you mean `{match}`?"
+    return otherwise or f"Use {listed(choices)}."
+
+
+def listed(items: Iterable[object], conjunction: str = "or") -> str:
+    *rest, last = map(str, items)
+    return f"{', '.join(rest)} {conjunction} {last}" if rest else last

@@ -1,0 +1,60 @@
+"""The building blocks of the recipe's pydantic models."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, model_validator
+from pydantic_core import PydanticCustomError
+
+
+def mistake(message: str, fix: str) -> PydanticCustomError:
+    """A validator's error, in the form that the recipe loader reports."""
+    return PydanticCustomError("mistake", "{message} {fix}", {"message": message, "fix": fix})
+
+
+def _not_a_switch(value: Any) -> Any:
+    # pydantic would read `true` as 1.
+    if isinstance(value, bool):
+        raise mistake(f"`{str(value).lower()}` is not a number.", "Write a number.")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+NUMERIC = BeforeValidator(_not_a_switch)
+ANY_CASE = BeforeValidator(_lower)
+
+_INT32_MAX = 2**31 - 1
+Count = Annotated[int, Field(ge=1, le=_INT32_MAX), NUMERIC]
+Natural = Annotated[int, Field(ge=0, le=_INT32_MAX), NUMERIC]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMERIC]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMERIC]
+Fraction = Annotated[float, Field(ge=0, lt=1), NUMERIC]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    """A mapping in a recipe. With a `short_key`, a lone value stands for `{short_key: value}`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+    short_key: ClassVar[str | None] = None
+
+    @classmethod
+    def long_form(cls, value: Any) -> Any:
+        if cls.short_key and isinstance(value, str | bool):
+            return {cls.short_key: value}
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_short_form(cls, value: Any) -> Any:
+        return cls.long_form(value)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        if cls.short_key:
+            definition = handler.resolve_ref_schema(schema)
+            definition["type"] = ["object", "boolean" if cls.short_key == "enabled" else "string"]
+        return schema

@@ -1,0 +1,62 @@
+"""All that a backend tells a host about its place in a run, as environment variables."""
+
+import os
+from dataclasses import dataclass
+from typing import get_type_hints
+
+from tpuctl.spec.slices import Slice
+
+RECIPE = "TPUCTL_RECIPE"
+RUN_FOLDER = "TPUCTL_RUN_FOLDER"
+ATTEMPT = "TPUCTL_ATTEMPT"
+SLICE_INDEX = "TPUCTL_SLICE_INDEX"
+HOST_IN_SLICE = "TPUCTL_HOST_IN_SLICE"
+HOSTS_PER_SLICE = "TPUCTL_HOSTS_PER_SLICE"
+HOSTS = "TPUCTL_HOSTS"
+COORDINATOR = "TPUCTL_COORDINATOR"
+NAMESPACE = "TPUCTL_POD_NAMESPACE"
+
+WORKLOAD_MODULE = "tpuctl_workloads"
+
+
+def jax_environment(slice_: Slice) -> dict[str, str]:
+    """With its platform named, JAX fails rather than falls back to the CPU."""
+    if slice_.platform == "cpu":
+        return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(slice_.chips_per_host)}
+    return {"JAX_PLATFORMS": "tpu,cpu" if slice_.platform == "tpu" else "cuda,cpu"}
+
+
+@dataclass(frozen=True)
+class Host:
+    recipe_file: str
+    run_folder: str
+    attempt: int
+    slice_index: int
+    host_in_slice: int
+    hosts_per_slice: int
+    hosts: int
+    coordinator: str
+
+    @property
+    def index(self) -> int:
+        return self.slice_index * self.hosts_per_slice + self.host_in_slice
+
+    @classmethod
+    def from_environment(cls) -> "Host":
+        kinds = get_type_hints(cls)
+        return cls(**{name: kinds[name](os.environ[variable]) for name, variable in _VARIABLES.items()})
+
+    def environment(self) -> dict[str, str]:
+        return {variable: str(getattr(self, name)) for name, variable in _VARIABLES.items()}
+
+
+_VARIABLES = {
+    "recipe_file": RECIPE,
+    "run_folder": RUN_FOLDER,
+    "attempt": ATTEMPT,
+    "slice_index": SLICE_INDEX,
+    "host_in_slice": HOST_IN_SLICE,
+    "hosts_per_slice": HOSTS_PER_SLICE,
+    "hosts": HOSTS,
+    "coordinator": COORDINATOR,
+}

@@ -1,0 +1,203 @@
+"""The recipe. Each key is described once, here; the JSON Schema and the reference in the docs come from it."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
+
+from tpuctl.spec import locations
+from tpuctl.spec.errors import Key
+from tpuctl.spec.fields import ANY_CASE, NUMERIC, Count, Natural, Section, Text, mistake
+from tpuctl.spec.mesh import AXES, REST, resolve_axes
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import Slice, resolve_slice
+from tpuctl.spec.tasks import Corpus, Data, Decode, Eval, Profile, Train
+
+_SHELL_SYNTAX = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
+
+
+def _located(*schemes: str) -> AfterValidator:
+    return AfterValidator(lambda location: locations.checked(location, *schemes))
+
+
+def _axis_size(size: int) -> int:
+    if size < 1 and size != REST:
+        raise mistake(f"an axis cannot have size {size}.", "Use 1 or more, or -1 for the rest of the chips.")
+    return size
+
+
+def _words(command: Any) -> Any:
+    if not isinstance(command, str):
+        return command
+    fix = 'No shell runs it. Write a list, and name a shell if you want one: [bash, -c, "…"].'
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        raise mistake("the command has an unclosed quote.", fix) from None
+    if _SHELL_SYNTAX.intersection(words) or "\n" in command.strip() or any(word.endswith(";") for word in words):
+        raise mistake("the command needs a shell.", fix)
+    return words
+
+
+AxisSize = Annotated[int, NUMERIC, AfterValidator(_axis_size)]
+Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=list[str] | str)]
+ImageName = Annotated[str, Field(pattern=r"^\S+$")]
+DnsLabel = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+DnsName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$")]
+
+if TYPE_CHECKING:
+    Overrides = Section
+else:
+    Overrides = create_model(
+        "Overrides",
+        __base__=Section,
+        **{
+            name: (field.rebuild_annotation() | None, Field(None, description=field.description))
+            for name, field in ModelShape.model_fields.items()
+            if name != "family"
+        },
+    )
+
+
+class Model(Section):
+    short_key = "name"
+
+    name: Annotated[Text, ANY_CASE] | None = Field(
+        None, description="A preset from `tpuctl models`. Optional where the weights bring a config."
+    )
+    weights: Annotated[Text, _located(locations.HUB, locations.GCS, locations.RUN)] | None = Field(
+        None, description="`hf://OWNER/MODEL`, a folder, `gs://…` or `run:NAME[@STEP]`. Default: random weights."
+    )
+    tokenizer: Annotated[Text, _located(locations.HUB, locations.GCS)] | None = Field(
+        None, description="Where tokenizer.json is, or `bytes`. Default: that of the weights, else `bytes`."
+    )
+    chat_template: Annotated[Text, _located(locations.GCS)] | None = Field(
+        None, description="A Jinja file. Default: the tokenizer's template."
+    )
+    dtype: Annotated[Literal["bfloat16", "float32"], ANY_CASE] = Field(
+        "bfloat16", description="Of the computation. Training keeps float32 weights."
+    )
+    overrides: Overrides = Field(Overrides(), description="Changes to the model's shape.")
+
+    @classmethod
+    def long_form(cls, value: Any) -> Any:
+        points_at_weights = isinstance(value, str) and ("/" in value or value.startswith(locations.RUN))
+        return {"weights": value} if points_at_weights else super().long_form(value)
+
+    def shape(self, of_weights: ModelShape | None = None) -> ModelShape | None:
+        """The shape with the overrides applied; None where only the weights can tell."""
+        base = of_weights or PRESETS.get(self.name or "")
+        return base and base.changed(**self.overrides.model_dump(exclude_none=True))
+
+
+class SliceRequest(Section):
+    short_key = "type"
+
+    type: Annotated[Text, ANY_CASE] = Field(description="A slice from `tpuctl slices`, `cpu-N` or `gpu-N`.")
+    count: Annotated[Count, Field(le=1000)] = Field(1, description="Slices. More than one is multislice.")
+    topology: Annotated[Text, ANY_CASE] | None = Field(None, description="Default: the most compact.")
+    chips_per_host: Count | None = Field(
+        None, description="8 or 4 on v5e-8 and v6e-8; on `cpu-N`, the devices of each process."
+    )
+
+    def resolve(self) -> Slice:
+        return resolve_slice(self.type, self.count, self.topology, self.chips_per_host)
+
+
+class Parallelism(Section):
+    short_key = "auto"
+
+    auto: bool = Field(False, description="`parallelism: auto` leaves the axes to tpuctl, which gives all to `fsdp`.")
+    data: AxisSize | None = Field(None, description="Copies of the model. Slices multiply it.")
+    fsdp: AxisSize | None = Field(None, description="Splits weights and batch. Takes the rest if no other axis does.")
+    tensor: AxisSize | None = Field(None, description="Splits heads, MLPs and the vocabulary.")
+    sequence: AxisSize | None = Field(None, description="Splits each sequence (Ulysses).")
+    expert: AxisSize | None = Field(None, description="Splits the experts.")
+
+    @classmethod
+    def long_form(cls, value: Any) -> Any:
+        return {"auto": True} if isinstance(value, str) and value.lower() == "auto" else value
+
+    def resolve(self, slice_: Slice) -> dict[str, int]:
+        return resolve_axes(self.model_dump(include=set(AXES), exclude_none=True), slice_)
+
+
+class Cluster(Section):
+    namespace: DnsLabel | None = Field(None, description="Default: the settings', else the kubeconfig's.")
+    service_account: DnsName | None = Field(None, description="The pods' Kubernetes service account.")
+    queue: DnsName | None = Field(None, description="A Kueue LocalQueue.")
+    priority: DnsName | None = Field(None, description="A Kubernetes PriorityClass, which Kueue follows too.")
+    capacity: Annotated[Literal["on-demand", "spot", "flex-start", "reserved"], ANY_CASE] | None = Field(
+        None, description="The kind of node to ask for. Default: no selector."
+    )
+    reservation: DnsName | None = Field(None, description="The reservation's name, for `capacity: reserved`.")
+    restarts: Natural = Field(3, description="Restarts after a crash, on every backend.")
+
+
+class Recipe(Section):
+    """A model, a slice and what to do with them."""
+
+    name: Text | None = Field(None, description="Runs are called NAME-timestamp. Default: the file's name.")
+    extends: Text | None = Field(None, description="A recipe to start from: a path, or a shipped recipe's name.")
+    model: Model | None = Field(None, description="The model. Not needed with `command`.")
+    slice: SliceRequest = Field(description="The hardware.")
+    parallelism: Parallelism = Field(Parallelism(), description="The mesh of one slice; -1 is the rest.")
+    seed: Natural = Field(0, description="Fixes initial weights, batches and sampling on any mesh.")
+    train: Train | None = Field(None, description="Train the model.")
+    eval: Eval | None = Field(None, description="Measure loss and perplexity.")
+    decode: Decode | None = Field(None, description="Generate text.")
+    profile: Profile | None = Field(None, description="Trace training steps with xprof.")
+    image: ImageName | None = Field(None, description="The container image; beats `--image`.")
+    command: Command | None = Field(None, description="Your own program, run on every host in place of the tasks.")
+    cluster: Cluster = Field(Cluster(), description="Scheduling and restarts.")
+    env: dict[str, str] = Field({}, description="Environment variables. They are stored in the run: no secrets.")
+    secrets: dict[str, str] = Field(
+        {}, description="Variables from Kubernetes Secrets, as `SECRET/KEY`. Locally, the variable of that name."
+    )
+
+    def edited(self, changes: dict[Key, Any]) -> "Recipe":
+        """A copy with the values at these keys replaced."""
+        data = self.model_dump()
+        for (*parents, last), value in changes.items():
+            parent: Any = data
+            for part in parents:
+                parent = parent[part]
+            parent[last] = value
+        return Recipe.model_validate(data)
+
+    def as_data(self) -> dict[str, Any]:
+        """Every default spelled out, so that a stored recipe means the same to later releases."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    @property
+    def data(self) -> dict[Key, Data]:
+        return {(name, "data"): task.data for name, task in (("train", self.train), ("eval", self.eval)) if task}
+
+    @property
+    def corpora(self) -> dict[Key, Corpus]:
+        """Every corpus that has files, by its key."""
+        return {
+            (*key, "mix", index) if data.mix else key: corpus
+            for key, data in self.data.items()
+            for index, corpus in enumerate(data.corpora)
+            if corpus.path != locations.SYNTHETIC
+        }
+
+    @property
+    def locations(self) -> dict[Key, str]:
+        """Every key that points at files."""
+        names = ("weights", "tokenizer", "chat_template") if self.model and not self.command else ()
+        of_model: dict[Key, str] = {("model", name): place for name in names if (place := getattr(self.model, name))}
+        return of_model | {(*key, "path"): corpus.path for key, corpus in self.corpora.items()}
+
+    @property
+    def reads_text(self) -> bool:
+        return bool(self.decode or self.corpora)
+
+    @property
+    def eval_batch(self) -> tuple[int, int]:
+        """The eval task's rows and their length, with the defaults filled in."""
+        train, evaluation = self.train or Train(), self.eval or Eval()
+        rows = evaluation.batch_size or train.batch_size // train.accumulate
+        return rows, evaluation.sequence_length or train.sequence_length

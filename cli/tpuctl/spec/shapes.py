@@ -1,0 +1,109 @@
+"""What a model is, as data: its sizes and its switches. The decoder reads these and never the family."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tpuctl.spec.fields import ANY_CASE, Count, Natural, NonNegative, Positive, Section
+
+# Independent of the mesh, so that a checkpoint has the same arrays on every slice.
+VOCAB_MULTIPLE = 128
+
+type Family = Literal["llama", "gemma", "gemma2", "gemma3", "qwen3", "gpt3", "gpt-oss"]
+
+
+class RopeScaling(Section):
+    """How rotary positions are stretched for long inputs."""
+
+    kind: Annotated[Literal["none", "linear", "llama3", "yarn"], ANY_CASE] = Field("none", description="The scheme.")
+    factor: Positive = Field(1.0, description="How far the slowest frequencies are stretched.")
+    original_positions: Count = Field(8192, description="The length trained on before stretching.")
+    slow_turns: Positive = Field(1.0, description="Frequencies with fewer turns in that length are fully stretched.")
+    fast_turns: Positive = Field(4.0, description="Frequencies with more turns in that length are left alone.")
+    truncate: bool = Field(True, description="YaRN: round the ramp's ends to whole dimensions.")
+    amplitude: Positive = Field(1.0, description="YaRN: the factor on the rotated queries and keys.")
+
+
+class ModelShape(Section):
+    family: Family = Field(description="Decides the names of the weights in Hugging Face's format, and nothing else.")
+    layers: Count = Field(description="Decoder layers.")
+    width: Count = Field(description="Size of the residual stream.")
+    heads: Count = Field(description="Query heads.")
+    kv_heads: Count = Field(description="Key/value heads.")
+    head_dim: Count = Field(description="Size of a head.")
+    mlp_width: Count = Field(description="Hidden size of the MLP, or of one expert.")
+    vocab_size: Count = Field(description="Rows of the embedding, before padding.")
+    max_positions: Count = Field(description="The longest input that the model was made for.")
+    tie_embeddings: bool = Field(False, description="The output head is the embedding.")
+    scale_embeddings: bool = Field(False, description="Multiply embeddings by the square root of the width.")
+    norm: Literal["rms", "layer"] = Field("rms", description="RMSNorm, or LayerNorm with a bias.")
+    norm_eps: Positive = Field(1e-6, description="The norms' epsilon.")
+    norm_offset: bool = Field(False, description="Norms multiply by 1 + scale.")
+    post_norms: bool = Field(False, description="Also normalise the outputs of attention and the MLP.")
+    qk_norm: bool = Field(False, description="Normalise each head's queries and keys.")
+    activation: Literal["silu", "gelu", "gelu_tanh"] = Field("silu", description="The MLP's non-linearity.")
+    gated_mlp: bool = Field(True, description="The MLP has a gate.")
+    attention_bias: bool = Field(False, description="Attention's projections have biases.")
+    mlp_bias: bool = Field(False, description="The MLP's projections have biases.")
+    positions: Literal["rotary", "learned"] = Field("rotary", description="How positions enter.")
+    rope_theta: Positive = Field(10_000.0, description="Rotary base.")
+    rope_scaling: RopeScaling = Field(RopeScaling(), description="Stretching of the `rope_theta` frequencies.")
+    local_rope_theta: NonNegative = Field(0, description="Unstretched rotary base of window layers; 0: as the others.")
+    window: Natural = Field(0, description="Tokens that a window layer sees, itself included; 0: no window.")
+    window_pattern: str = Field("G", pattern="^[LG]+$", description="Window (L) and global (G) layers, repeated.")
+    query_scalar: NonNegative = Field(0, description="Scores are divided by the root of this; 0: `head_dim`.")
+    attention_soft_cap: NonNegative = Field(0, description="Soft cap on attention scores; 0: none.")
+    logit_soft_cap: NonNegative = Field(0, description="Soft cap on the output logits; 0: none.")
+    attention_sinks: bool = Field(False, description="Each head has a learned score that attends to nothing.")
+    experts: Natural = Field(0, description="Experts in place of each MLP; 0: a dense model.")
+    experts_per_token: Natural = Field(0, description="Experts that each token is sent to.")
+    expert_clamp: Positive = Field(7.0, description="Limit on the inputs of an expert's activation.")
+
+    def changed(self, **changes: Any) -> "ModelShape":
+        return ModelShape.model_validate(self.model_dump() | changes)
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return round_up(self.vocab_size, VOCAB_MULTIPLE)
+
+    @property
+    def layer_windows(self) -> list[int]:
+        """Each layer's window; 0 where it sees everything."""
+        pattern = self.window_pattern
+        return [self.window if pattern[layer % len(pattern)] == "L" else 0 for layer in range(self.layers)]
+
+    @property
+    def parameters(self) -> int:
+        norm = self.width * (2 if self.norm == "layer" else 1)
+        mlp = self._mlp_weights + self.mlp_bias * ((1 + self.gated_mlp) * self.mlp_width + self.width)
+        layer = (
+            self._attention_weights
+            + self.attention_bias * ((self.heads + 2 * self.kv_heads) * self.head_dim + self.width)
+            + self.qk_norm * 2 * self.head_dim
+            + self.attention_sinks * self.heads
+            + (self.experts * (mlp + self.width + 1) if self.experts else mlp)
+            + norm * (4 if self.post_norms else 2)
+        )
+        tables = self.vocab_size * (1 if self.tie_embeddings else 2)
+        learned_positions = self.max_positions if self.positions == "learned" else 0
+        return self.layers * layer + (tables + learned_positions) * self.width + norm
+
+    def training_flops_per_token(self, length: int, frozen: bool = False) -> float:
+        """Model FLOPs: causal attention over full rows, and no recomputation. Frozen weights get no gradient."""
+        mlp = self._mlp_weights * (self.experts_per_token or 1) + self.experts * self.width
+        weights = self.layers * (self._attention_weights + mlp) + self.vocab_size * self.width
+        spans = [min(window or length, length) for window in self.layer_windows]
+        keys_seen = sum(span - span * (span - 1) / (2 * length) for span in spans)
+        return (4 if frozen else 6) * weights + 12 * self.heads * self.head_dim * keys_seen
+
+    @property
+    def _attention_weights(self) -> int:
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * self.width
+
+    @property
+    def _mlp_weights(self) -> int:
+        return (2 + self.gated_mlp) * self.width * self.mlp_width
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,165 @@
+"""Slices, computed from their generation and topology."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from tpuctl.spec.errors import InputError, listed, suggest
+
+GIB = 2**30
+MAX_EMULATED_DEVICES = 256
+
+type Topology = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    cores_per_chip: int  # what a slice's name counts
+    gke_accelerator: str
+    machine_family: str
+    hbm_bytes: int
+    peak_flops: float  # bfloat16, a chip
+    topologies: tuple[Topology, ...]  # the shapes that are not made of 4x4x4 cubes
+    max_chips: int
+
+
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_BELOW_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v4", 2, "tpu-v4-podslice", "ct4p-hightpu", 32 * GIB, 275e12, _BELOW_A_CUBE, 4096),
+        Generation("v5e", 1, "tpu-v5-lite-podslice", "ct5lp-hightpu", 16 * GIB, 197e12, _FLAT, 256),
+        Generation("v5p", 2, "tpu-v5p-slice", "ct5p-hightpu", 95 * GIB, 459e12, _BELOW_A_CUBE, 6144),
+        Generation("v6e", 1, "tpu-v6e-slice", "ct6e-standard", 32 * GIB, 918e12, _FLAT, 256),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Slice:
+    """`count` slices of one shape. `chips` and `hosts` are those of one slice."""
+
+    name: str
+    platform: Literal["tpu", "cpu", "gpu"]
+    chips: int
+    chips_per_host: int
+    count: int = 1
+    generation: Generation | None = None
+    topology: str | None = None
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // self.chips_per_host
+
+    @property
+    def total_hosts(self) -> int:
+        return self.hosts * self.count
+
+    @property
+    def total_chips(self) -> int:
+        return self.chips * self.count
+
+    @property
+    def machine_type(self) -> str | None:
+        return f"{self.generation.machine_family}-{self.chips_per_host}t" if self.generation else None
+
+    @property
+    def has_two_host_shapes(self) -> bool:
+        return self.topology == "2x4" and self.count == 1
+
+    def __str__(self) -> str:
+        return self.name if self.count == 1 else f"{self.count} × {self.name}"
+
+
+class SliceError(InputError):
+    """`field` names the key of the slice's long form that is at fault."""
+
+    def __init__(self, field: str, message: str, fix: str) -> None:
+        super().__init__(message, fix)
+        self.field = field
+
+
+def resolve_slice(name: str, count: int = 1, topology: str | None = None, chips_per_host: int | None = None) -> Slice:
+    spelled = name.lower().replace("v5litepod-", "v5e-")
+    match = re.fullmatch(r"([a-z0-9]+)-([1-9][0-9]{0,5})", spelled)
+    if not match or match[1] not in (*GENERATIONS, "cpu", "gpu"):
+        known = [shape.name for shape in common_slices()] + ["cpu-1", "cpu-8", "gpu-1"]
+        fix = suggest(spelled, known, "`tpuctl slices` lists them; `cpu-N` and `gpu-N` run on this machine.")
+        raise SliceError("type", f"`{name}` is not a slice.", fix)
+    kind, size = match[1], int(match[2])
+    if kind in GENERATIONS:
+        return _tpu_slice(GENERATIONS[kind], size, count, topology, chips_per_host)
+    if topology:
+        raise SliceError("topology", f"{spelled} has no topology.", "Remove it; only TPU slices have one.")
+    if size * count > MAX_EMULATED_DEVICES:
+        raise SliceError("type", f"{size * count} {kind} devices are too many.", f"Use at most {MAX_EMULATED_DEVICES}.")
+    shape = Slice(spelled, "cpu" if kind == "cpu" else "gpu", size, chips_per_host or size, count)
+    _check_host_shape(shape, divisors(size))
+    return shape
+
+
+def common_slices() -> list[Slice]:
+    """The slices whose chips are a power of two. Other multiples of 64 chips are valid on v4 and v5p."""
+    return [
+        _tpu_slice(generation, chips * generation.cores_per_chip, 1, None, None)
+        for generation in GENERATIONS.values()
+        for chips in (2**power for power in range(13))
+        if _topologies(generation, chips)
+    ]
+
+
+def divisors(number: int) -> list[int]:
+    small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _tpu_slice(generation: Generation, size: int, count: int, topology: str | None, per_host: int | None) -> Slice:
+    name = f"{generation.name}-{size}"
+    chips, odd_cores = divmod(size, generation.cores_per_chip)
+    shapes = [] if odd_cores else ["x".join(map(str, sides)) for sides in _topologies(generation, chips)]
+    if not shapes:
+        sizes = [
+            n * generation.cores_per_chip for n in range(1, generation.max_chips + 1) if _topologies(generation, n)
+        ]
+        closest = sorted(sorted(sizes, key=lambda other: abs(math.log(other / size)))[:2])
+        counted = " (the number counts cores, two a chip)" if generation.cores_per_chip == 2 else ""
+        fix = f"The nearest are {listed((f'{generation.name}-{other}' for other in closest), 'and')}{counted}."
+        raise SliceError("type", f"there is no {name}.", fix)
+    if topology and topology not in shapes:
+        message = f"`{topology}` is not a topology of the {chips} chips of {name}."
+        raise SliceError("topology", message, f"Use {listed(shapes[:6])}, or leave it out.")
+    topology = topology or shapes[0]
+    host_shapes = [8, 4] if topology == "2x4" else [min(chips, 4)]
+    default = host_shapes[-1] if count > 1 else host_shapes[0]
+    shape = Slice(name, "tpu", chips, per_host or default, count, generation, topology)
+    _check_host_shape(shape, host_shapes)
+    if count > 1 and shape.hosts == 1:
+        fix = "Set `chips_per_host: 4`." if topology == "2x4" else "Use one larger slice, or slices of 8 chips or more."
+        raise SliceError("count", f"multislice needs slices of several hosts, and this {name} has one.", fix)
+    return shape
+
+
+def _topologies(generation: Generation, chips: int) -> list[Topology]:
+    """Every valid shape of so many chips, the most compact first."""
+    if small := [sides for sides in generation.topologies if math.prod(sides) == chips]:
+        return small
+    if len(generation.topologies[0]) == 2 or chips % 64 or chips > generation.max_chips:
+        return []
+    cubes = chips // 64
+    shapes = [
+        (4 * x, 4 * y, 4 * (cubes // x // y))
+        for x in divisors(cubes)
+        for y in divisors(cubes // x)
+        if x <= y <= cubes // x // y
+    ]
+    return sorted(shapes, key=sum)
+
+
+def _check_host_shape(shape: Slice, allowed: list[int]) -> None:
+    if shape.chips_per_host not in allowed:
+        message = f"{shape.name} does not come in hosts of {shape.chips_per_host} chips."
+        raise SliceError("chips_per_host", message, f"Use {listed(allowed)}.")

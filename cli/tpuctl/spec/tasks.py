@@ -1,0 +1,154 @@
+"""The recipe's tasks: train, eval and decode, with their data."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from tpuctl.spec import locations
+from tpuctl.spec.fields import ANY_CASE, Count, Fraction, Natural, NonNegative, Positive, Section, Text
+
+DataPath = Annotated[Text, AfterValidator(lambda path: locations.checked(path, locations.GCS))]
+LoraTarget = Annotated[Literal["query", "key", "value", "out", "gate", "up", "down"], ANY_CASE]
+
+
+class Corpus(Section):
+    short_key = "path"
+
+    path: DataPath = Field(
+        locations.SYNTHETIC,
+        description="A file, folder or pattern, local or `gs://`; or `synthetic` for random tokens.",
+    )
+    format: Annotated[Literal["jsonl", "parquet", "text"], ANY_CASE] | None = Field(
+        None, description="Default: by the file's ending. `.gz` files are decompressed."
+    )
+    field: Text | None = Field(
+        None, description="The field with the text or the chat messages. Default: `text` or `messages`."
+    )
+    prompt_field: Text | None = Field(None, description="The field with the prompt. Default: `prompt`.")
+    completion_field: Text | None = Field(
+        None, description="The field with the completion, which alone counts in the loss. Default: `completion`."
+    )
+
+
+class WeightedCorpus(Corpus):
+    weight: Positive = Field(1.0, description="Its share of the documents drawn, relative to the others.")
+
+
+class Data(Corpus):
+    mix: list[WeightedCorpus] = Field([], description="Several corpora, in place of `path`.")
+
+    @property
+    def corpora(self) -> list[WeightedCorpus]:
+        return self.mix or [WeightedCorpus(**self.model_dump(include=set(Corpus.model_fields)))]
+
+    @property
+    def is_synthetic(self) -> bool:
+        return not self.mix and self.path == locations.SYNTHETIC
+
+
+class TrainData(Data):
+    shuffle: bool = Field(True, description="Shuffle the documents anew in each epoch.")
+    epochs: Count | None = Field(None, description="End training after so many passes. Default: the data repeats.")
+
+
+class Lookahead(Section):
+    every: Count = Field(5, description="Steps between two updates of the slow weights.")
+    step_size: Annotated[Positive, Field(le=1)] = Field(0.5, description="How far they move toward the fast weights.")
+
+
+class Optimizer(Section):
+    short_key = "name"
+
+    name: Annotated[Literal["adamw", "adafactor", "sgd", "muon"], ANY_CASE] = Field(
+        "adamw", description="Muon updates the layers' matrices, and leaves the rest to AdamW."
+    )
+    learning_rate: NonNegative = Field(3e-4, description="The peak learning rate.")
+    warmup_steps: Natural = Field(0, description="Steps of linear warm-up.")
+    schedule: Annotated[Literal["cosine", "linear", "constant"], ANY_CASE] = Field(
+        "cosine", description="The decay after the warm-up."
+    )
+    decay_until: Count | None = Field(None, description="The step at which the decay ends. Default: the last.")
+    final_fraction: Annotated[NonNegative, Field(le=1)] = Field(
+        0.1, description="Share of the peak that decay ends at."
+    )
+    weight_decay: NonNegative = Field(0.1, description="Decoupled decay; norms and biases get none.")
+    clip: NonNegative = Field(1.0, description="Largest global gradient norm; 0 turns clipping off.")
+    beta1: Fraction = Field(0.9, description="AdamW's first-moment decay.")
+    beta2: Fraction = Field(0.95, description="AdamW's second-moment decay.")
+    eps: Positive = Field(1e-8, description="AdamW's epsilon.")
+    momentum: Fraction | None = Field(None, description="For SGD and Adafactor (default: none) and Muon (0.95).")
+    lookahead: Lookahead | None = Field(None, description="Wrap the optimizer in Lookahead.")
+
+
+class Lora(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")] = Field(
+        "default", description="The adapter's name."
+    )
+    rank: Count = Field(16, description="The adapter's rank.")
+    alpha: Positive | None = Field(None, description="The update is scaled by alpha / rank. Default: the rank.")
+    targets: list[LoraTarget] = Field(
+        ["query", "key", "value", "out", "gate", "up", "down"],
+        min_length=1,
+        description="The projections to adapt, where the model has them. Experts are never adapted.",
+    )
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
+class Checkpointing(Section):
+    short_key = "enabled"
+
+    enabled: bool = Field(True, description="`checkpoint: false` saves nothing, not even the last step.")
+    every: Count = Field(500, description="Steps between saves. The last step is saved too.")
+    keep: Count = Field(3, description="How many of the newest checkpoints stay.")
+
+
+class Train(Section):
+    data: TrainData = Field(TrainData(), description="What to train on.")
+    steps: Count = Field(100, description="Optimizer updates.")
+    batch_size: Count = Field(8, description="Sequences in one update, over all chips.")
+    sequence_length: Count = Field(1024, description="Tokens in a sequence; documents are packed into them.")
+    accumulate: Count = Field(1, description="Splits the batch to save memory; never changes the update.")
+    remat: Annotated[Literal["auto", "none", "full"], ANY_CASE] = Field(
+        "auto", description="How much to recompute in the backward pass. `auto` is `full`."
+    )
+    optimizer: Optimizer = Field(Optimizer(), description="The optimizer and its schedule.")
+    lora: Lora | None = Field(None, description="Train a LoRA adapter, with the model frozen.")
+    checkpoint: Checkpointing = Field(Checkpointing(), description="When to save.")
+
+
+class Eval(Section):
+    data: Data = Field(Data(), description="What to evaluate on. Every document counts once.")
+    every: Count | None = Field(None, description="Also evaluate every so many training steps, not only at the end.")
+    batch_size: Count | None = Field(None, description="Sequences in a batch. Default: training's micro-batch, or 8.")
+    sequence_length: Count | None = Field(None, description="Default: training's, or 1024.")
+    steps: Count | None = Field(None, description="Stop after so many batches. Default: all the data; 10 if synthetic.")
+
+
+class Message(Section):
+    role: Annotated[Literal["system", "user", "assistant"], ANY_CASE] = Field(description="Who speaks.")
+    content: str = Field(description="What is said.")
+
+
+class Prompt(Section):
+    short_key = "text"
+
+    text: str | None = Field(None, description="Text to continue.")
+    messages: list[Message] = Field([], description="A chat to answer, through the chat template.")
+
+    def as_written(self) -> Any:
+        return self.text if self.text is not None else [message.model_dump() for message in self.messages]
+
+
+class Decode(Section):
+    prompts: list[Prompt] = Field(min_length=1, description="Texts to continue, or `{messages: […]}` to answer.")
+    max_new_tokens: Count = Field(64, description="Generation ends here, or before EOS.")
+    temperature: NonNegative = Field(0, description="0 is greedy.")
+    batch_size: Count | None = Field(None, description="Prompts decoded at once. Default: 8, or one a chip if more.")
+
+
+class Profile(Section):
+    start: Count = Field(5, description="The first training step to trace.")
+    steps: Count = Field(3, description="How many steps to trace.")

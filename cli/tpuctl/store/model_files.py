@@ -1,0 +1,148 @@
+"""The files of a Hugging Face model or tokenizer: on the hub, in a folder or in a bucket."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.spec.hf_config import shape_from_config
+from tpuctl.spec.locations import HUB
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.store.checkpoints import Checkpoint
+from tpuctl.store.places import Place, place
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+_RESAVE = "AutoModelForCausalLM.from_pretrained(SOURCE{}).save_pretrained(FOLDER)"
+_PICKLE = ("a pickle, which can run code as it loads", f"If you trust it, convert it in Python: {_RESAVE.format('')}")
+_FLAX = ("Flax msgpack", f"Convert it with Transformers 4: {_RESAVE.format(', from_flax=True')}")
+_OTHER_FORMATS = {
+    "pytorch_model.bin": _PICKLE,
+    "pytorch_model.bin.index.json": _PICKLE,
+    "flax_model.msgpack": _FLAX,
+    "flax_model.msgpack.index.json": _FLAX,
+    "tf_model.h5": ("TensorFlow's HDF5", f"Convert it with Transformers 4: {_RESAVE.format(', from_tf=True')}"),
+    "consolidated.00.pth": (_PICKLE[0], "Use the model's Hugging Face release, which has safetensors."),
+    "adapter_config.json": (
+        "a PEFT adapter",
+        "Merge it into its base with PEFT's `merge_and_unload()`, and save that.",
+    ),
+}
+
+
+class HubUnavailable(TpuctlError):
+    """The hub did not answer, or does not show the model to this machine's token."""
+
+    def __init__(self, message: str, fix: str, *, refused: bool) -> None:
+        super().__init__(message, fix)
+        self.exit_status = InputError.exit_status if refused else TpuctlError.exit_status
+
+
+class ModelFiles:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._repository, _, revision = location.removeprefix(HUB).partition("@")
+        self._revision = revision or None
+        self._on_hub = location.startswith(HUB)
+
+    def get(self, name: str) -> Place | None:
+        """The file, ready to read; one from the hub is downloaded into its usual cache."""
+        if not self._on_hub:
+            file = place(self.location) / name
+            return file if file.exists() else None
+        from huggingface_hub import hf_hub_download
+
+        with self._asking_hub():
+            return place(hf_hub_download(self._repository, name, revision=self._revision))
+        return None
+
+    def has(self, name: str) -> bool:
+        if not self._on_hub:
+            return self.get(name) is not None
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        if isinstance(try_to_load_from_cache(self._repository, name, revision=self._revision), str):
+            return True
+        with self._asking_hub():
+            return bool(hf_hub_download(self._repository, name, revision=self._revision, dry_run=True))
+        return False
+
+    def json(self, name: str) -> dict[str, Any]:
+        file = self.get(name)
+        document = file.read_json() if file else {}
+        if not isinstance(document, dict):
+            raise InputError(f"{self.location}/{name} is not a JSON object.", "Restore the file from a good copy.")
+        return document
+
+    def shape(self) -> ModelShape | None:
+        config = self.json(CONFIG)
+        return shape_from_config(config) if config else None
+
+    def weight_files(self) -> list[str]:
+        if index := self.json(INDEX):
+            return sorted(set(index.get("weight_map", {}).values()))
+        if self.has(SINGLE_FILE):
+            return [SINGLE_FILE]
+        for name, (kind, fix) in _OTHER_FORMATS.items():
+            if self.has(name):
+                raise InputError(
+                    f"{self.location}/{name} is {kind}; tpuctl reads only whole models in safetensors.", fix
+                )
+        fix = "Give the folder that `save_pretrained` wrote, hf://OWNER/MODEL for the hub, or run:NAME."
+        raise InputError(f"{self.location} has no {SINGLE_FILE} and no {INDEX}.", fix)
+
+    def all_names(self) -> list[str]:
+        """The files that tpuctl would read, of a model or of a tokenizer alone."""
+        names = [name for name in (CONFIG, INDEX, *TOKENIZER_FILES) if self.has(name)]
+        return names + self.weight_files() if INDEX in names or self.has(SINGLE_FILE) else names
+
+    def tokenizer_file(self) -> Place:
+        if not (file := self.get(TOKENIZER)):
+            fix = (
+                "Set `model.tokenizer` to a folder or hub model that has one, or to `bytes`. "
+                "AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) writes it from older formats."
+            )
+            raise InputError(f"{self.location} has no {TOKENIZER}.", fix)
+        return file
+
+    @contextlib.contextmanager
+    def _asking_hub(self) -> Iterator[None]:
+        """Explains the hub's errors, and passes over a file that the model simply lacks."""
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except (
+            errors.HfHubHTTPError,
+            errors.LocalEntryNotFoundError,
+            errors.DryRunError,
+            errors.HFValidationError,
+        ) as error:
+            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                fix = "Check the name. For a gated model, accept its licence and give HF_TOKEN under `secrets`."
+                raise HubUnavailable(
+                    f"The hub does not serve {self.location} ({status}).", fix, refused=True
+                ) from error
+            fix = "Check the network, or copy the model to a folder or bucket."
+            raise HubUnavailable(f"The hub cannot be reached for {self.location}.", fix, refused=False) from error
+
+
+def checkpoint_at(location: str | None) -> Checkpoint | None:
+    """The checkpoint, if that is what a `model.weights` points at."""
+    if not location or location.startswith(HUB):
+        return None
+    checkpoint = Checkpoint(place(location))
+    return checkpoint if checkpoint.is_present else None

@@ -1,0 +1,68 @@
+"""The folder that holds the runs, and the ways to name one of them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tpuctl.spec.errors import InputError, listed, suggest
+from tpuctl.spec.locations import RUN
+from tpuctl.spec.names import LATEST
+from tpuctl.store.checkpoints import Checkpoint
+from tpuctl.store.places import Place, place
+from tpuctl.store.run_folder import RunFolder
+
+
+class Output:
+    def __init__(self, location: str) -> None:
+        self.root: Place = place(location)
+
+    def __getitem__(self, name: str) -> RunFolder:
+        return RunFolder(self.root / name)
+
+    def runs(self) -> list[RunFolder]:
+        """Every readable run, the newest first."""
+        with ThreadPoolExecutor(8) as pool:
+            runs = filter(None, pool.map(self._readable, self.root.folders()))
+            return sorted(runs, key=lambda run: run.record.created, reverse=True)
+
+    def _readable(self, name: str) -> RunFolder | None:
+        run = self[name]
+        try:
+            return run if run.record else None
+        except InputError:
+            return None
+
+    def find(self, reference: str) -> RunFolder:
+        """By name, unique prefix, `latest`, or a folder's path or URL."""
+        if not reference:
+            raise InputError("The run's name is empty.", "Give a name from `tpuctl list`, or `latest`.")
+        if "/" not in reference and reference not in (".", "..") and self[reference].exists():
+            return self[reference]
+        if (by_path := RunFolder(place(reference))).exists():
+            return by_path
+        if "/" in reference:
+            raise InputError(f"{by_path.url} is not a run folder.", "Give the folder that holds run.json.")
+        if reference == LATEST:
+            matches = self.runs()[:1]
+        else:
+            candidates = (self[name] for name in self.root.folders() if name.startswith(reference))
+            matches = [run for run in candidates if run.exists()]
+        if len(matches) > 1:
+            names = [run.name for run in matches]
+            shown = listed(names if len(names) <= 5 else [*names[-5:], "more"], "and")
+            raise InputError(f"`{reference}` starts {len(names)} runs' names: {shown}.", "Give more of the name.")
+        if not matches:
+            raise self._no_such_run(reference)
+        return matches[0]
+
+    def checkpoint(self, reference: str) -> Checkpoint:
+        """`run:NAME[@STEP]`: the run of that name, else the newest of the recipe of that name."""
+        name, _, step = reference.removeprefix(RUN).partition("@")
+        run = RunFolder(place(name)) if "/" in name else self[name]
+        if not run.exists():
+            if not (of_recipe := [run for run in self.runs() if run.record.recipe.get("name") == name]):
+                raise self._no_such_run(name)
+            run = of_recipe[0]
+        return run.checkpoint(int(step) if step else None)
+
+    def _no_such_run(self, name: str) -> InputError:
+        elsewhere = "`tpuctl list` shows them; `--output` or TPUCTL_OUTPUT looks elsewhere."
+        return InputError(f"There is no run `{name}` in {self.root}.", suggest(name, self.root.folders(), elsewhere))

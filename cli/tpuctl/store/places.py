@@ -1,0 +1,181 @@
+"""A file or folder, with only the operations that both a disk and GCS have."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.spec.locations import GCS, is_local
+
+_UNFINISHED = ".tpuctl-partial-"
+
+
+class StoreError(TpuctlError):
+    """The disk or the bucket refused, or did not answer."""
+
+
+@dataclass(frozen=True)
+class Place(ABC):
+    """Reading what is absent raises FileNotFoundError. A write is seen whole or not at all."""
+
+    url: str
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.url.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.url.rpartition("/")[0] or "/")
+
+    @abstractmethod
+    def size(self) -> int | None:
+        """The file's bytes; None if it is no file."""
+
+    @abstractmethod
+    def read(self, start: int = 0, length: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def create(self, data: bytes) -> bool:
+        """Writes the file unless it exists. Of two writers, one gets True."""
+
+    @abstractmethod
+    def upload(self, source: Path) -> None: ...
+
+    @abstractmethod
+    def download(self, destination: Path) -> None: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, int]:
+        """Every file below this folder, by relative path and in order, with its size."""
+
+    @abstractmethod
+    def folders(self) -> list[str]: ...
+
+    @abstractmethod
+    def delete(self) -> None: ...
+
+    @abstractmethod
+    def delete_tree(self) -> None: ...
+
+    def exists(self) -> bool:
+        return self.size() is not None
+
+    def read_json(self) -> Any:
+        """The document, or None if the file is absent."""
+        try:
+            return json.loads(self.read())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise InputError(f"{self} is not valid JSON: {error}.", "Restore the file from a good copy.") from None
+
+
+def place(location: str | Path) -> Place:
+    location = str(location)
+    if location.startswith(GCS):
+        from tpuctl.store.gcs import GcsPlace
+
+        return GcsPlace(location.rstrip("/"))
+    if "://" in location and not is_local(location):
+        raise InputError(f"`{location}` is neither a folder nor a bucket.", "Give a path or gs://BUCKET/PATH.")
+    return DiskPlace(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111 - links stay as named
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`, removed on the way out unless it was renamed."""
+    temporary = path.with_name(_UNFINISHED + uuid.uuid4().hex)
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        fix = "Check that the path is what you meant, its permissions, and the free space."
+        raise StoreError(f"{error.filename or path}: {error.strerror}.", fix) from error
+
+
+class DiskPlace(Place):
+    @property
+    def path(self) -> Path:
+        return Path(self.url)
+
+    def size(self) -> int | None:
+        with _explained(self.path):
+            return self.path.stat().st_size if self.path.is_file() else None
+
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        with _explained(self.path):
+            if not self.path.is_file():
+                raise FileNotFoundError(self.url)
+            with self.path.open("rb") as file:
+                file.seek(start)
+                return file.read(-1 if length is None else length)
+
+    def write(self, data: bytes) -> None:
+        with staged(self.path) as temporary:
+            temporary.write_bytes(data)
+            temporary.replace(self.path)
+
+    def create(self, data: bytes) -> bool:
+        with staged(self.path) as temporary:
+            temporary.write_bytes(data)
+            try:
+                self.path.hardlink_to(temporary)
+            except FileExistsError:
+                return False
+        return True
+
+    def upload(self, source: Path) -> None:
+        DiskPlace(str(source)).download(self.path)
+
+    def download(self, destination: Path) -> None:
+        with staged(destination) as temporary:
+            shutil.copyfile(self.path, temporary)
+            temporary.replace(destination)
+
+    def files(self) -> dict[str, int]:
+        sizes = {}
+        for folder, _, names in os.walk(self.path, followlinks=False):
+            for path in (Path(folder, name) for name in names if not name.startswith(_UNFINISHED)):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[path.relative_to(self.path).as_posix()] = path.stat().st_size
+        return dict(sorted(sizes.items()))
+
+    def folders(self) -> list[str]:
+        with _explained(self.path):
+            return sorted(path.name for path in self.path.iterdir() if path.is_dir()) if self.path.is_dir() else []
+
+    def delete(self) -> None:
+        with _explained(self.path):
+            self.path.unlink(missing_ok=True)
+
+    def delete_tree(self) -> None:
+        with contextlib.suppress(FileNotFoundError), _explained(self.path):
+            shutil.rmtree(self.path)

@@ -1,0 +1,1 @@
+"""What runs on every host: the JAX workload and its supervisor."""

@@ -1,0 +1,5 @@
+import sys
+
+from tpuctl_workloads.runtime.supervisor import main
+
+sys.exit(main())

@@ -1,0 +1,140 @@
+"""Global batches on the mesh. Each host fills its own rows, ahead of the step that needs them."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from tpuctl.spec.tasks import Data, TrainData
+from tpuctl.store.documents import first_documents
+from tpuctl_workloads.data.encoder import Encoder
+from tpuctl_workloads.data.lanes import Batch, DocumentLane, Lane, SyntheticLane
+from tpuctl_workloads.data.pieces import Pieces
+from tpuctl_workloads.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_PREFETCHED_BATCHES = 2
+_DTYPES = Batch(np.int32, np.int32, np.int32, np.int32, np.float32)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """`rows` sequences as [micro-batches, rows in each, length], padded until the mesh divides it."""
+
+    layout: Layout
+    rows: int
+    length: int
+    micro_batches: int = 1
+
+    @property
+    def padded(self) -> tuple[int, int, int]:
+        rows = self.layout.padded_rows(self.rows // self.micro_batches)
+        return self.micro_batches, rows, self.layout.padded_length(self.length)
+
+    @property
+    def sharding(self) -> jax.sharding.NamedSharding:
+        return self.layout.sharding((None, "batch", "length"), self.padded)
+
+    def abstract(self) -> Batch:
+        return Batch(*(jax.ShapeDtypeStruct(self.padded, dtype, sharding=self.sharding) for dtype in _DTYPES))
+
+    def local_lanes(self) -> dict[int, tuple[int, int]]:
+        """The lanes that this host's devices hold, and the micro-batch and row of each."""
+        real_rows = self.rows // self.micro_batches
+        indices = self.sharding.addressable_devices_indices_map(self.padded).values()
+        rows = sorted({row for index in indices if index for row in range(real_rows)[index[1]]})
+        return {micro * real_rows + row: (micro, row) for micro in range(self.micro_batches) for row in rows}
+
+
+class Batches(grain.IterDataset):
+    """Endless: after the data's end the batches are all padding, so every host can take as many as any other."""
+
+    def __init__(self, data: Data, shape: BatchShape, encoder: Encoder, vocab_size: int, seed: int) -> None:
+        super().__init__()
+        self.shape = shape
+        for_training = isinstance(data, TrainData)
+        shuffle, epochs = (data.shuffle, data.epochs) if isinstance(data, TrainData) else (False, 1)
+        self._mix = [
+            (Pieces(corpus, shape.rows, (seed + index) % 2**31, shuffle=shuffle, epochs=epochs), corpus.weight)
+            for index, corpus in enumerate([] if data.is_synthetic else data.corpora)
+        ]
+        for pieces, _ in self._mix:
+            first_documents(pieces.first_file, pieces.corpus, 1)  # A corpus with no rows would be read for ever.
+
+        def open_lane(lane: int, position: Sequence[int]) -> Lane:
+            if data.is_synthetic:
+                return SyntheticLane(lane, seed + (not for_training), vocab_size, position)
+            return DocumentLane(lane, seed, self._mix, encoder, position, fill_rows=for_training)
+
+        self._open_lane = open_lane
+        self._start = np.zeros((shape.rows, DocumentLane.position_size(len(self._mix)) if self._mix else 1), np.int32)
+
+    def __iter__(self) -> "_BatchIterator":
+        return _BatchIterator(self.shape, self._open_lane, self._start)
+
+    @contextlib.contextmanager
+    def prefetched(self) -> Iterator[Any]:
+        iterator = iter(grain.experimental.ThreadPrefetchIterDataset(self, prefetch_buffer_size=_PREFETCHED_BATCHES))
+        try:
+            iterator.start_prefetch()
+            yield iterator
+        finally:
+            iterator.close()
+
+    def position(self, iterator: Any) -> dict[str, Any]:
+        """After the batch last taken, for all lanes. Every host must call it."""
+        lanes = np.array(iterator.get_state()["lanes"], np.int32)
+        if jax.process_count() > 1:
+            lanes = multihost_utils.process_allgather(lanes).max(axis=0)
+        return {"corpus_bytes": self._corpus_bytes, "lanes": lanes.tolist()}
+
+    def start_at(self, position: dict[str, Any]) -> None:
+        lanes = np.array(position["lanes"], np.int32)
+        if lanes.shape == self._start.shape and position["corpus_bytes"] == self._corpus_bytes:
+            self._start = lanes
+        else:
+            log.warning(
+                "The data or the batch size changed since the checkpoint, so the data starts from its beginning."
+            )
+
+    @property
+    def _corpus_bytes(self) -> list[int]:
+        return [pieces.total_bytes for pieces, _ in self._mix]
+
+
+class _BatchIterator(grain.DatasetIterator):
+    def __init__(self, shape: BatchShape, open_lane: Callable[[int, Sequence[int]], Lane], start: np.ndarray) -> None:
+        super().__init__()
+        self._shape, self._open_lane, self._position_shape = shape, open_lane, start.shape
+        self._places = shape.local_lanes()
+        self._pool = ThreadPoolExecutor(8)
+        self.set_state({"lanes": start})
+
+    def __next__(self) -> Batch:
+        # Untouched pages of zeros cost nothing, so the other hosts' rows take no memory.
+        arrays = Batch(*(np.zeros(self._shape.padded, dtype) for dtype in _DTYPES))
+
+        def fill(lane: int) -> None:
+            self._lanes[lane].fill(Batch(*(array[self._places[lane]][: self._shape.length] for array in arrays)))
+
+        list(self._pool.map(fill, self._lanes))
+        sharding = self._shape.sharding
+        return Batch(*(jax.make_array_from_callback(array.shape, sharding, array.__getitem__) for array in arrays))
+
+    def get_state(self) -> dict[str, Any]:
+        """Zeros for the other hosts' lanes."""
+        lanes = np.zeros(self._position_shape, np.int32)
+        for number, lane in self._lanes.items():
+            lanes[number] = lane.position
+        return {"lanes": lanes}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._lanes = {lane: self._open_lane(lane, state["lanes"][lane].tolist()) for lane in self._places}

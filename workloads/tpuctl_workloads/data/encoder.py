@@ -1,0 +1,78 @@
+"""Documents and prompts to token ids."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.tasks import Prompt
+from tpuctl.store.documents import ChatDocument, Document, TextDocument
+from tpuctl.store.model_source import ModelSource
+from tpuctl.store.places import place
+from tpuctl_workloads.data.chat import ChatTemplate
+from tpuctl_workloads.data.tokenizer import Tokenizer, load_tokenizer
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    counted: np.ndarray  # whether predicting each token counts in the loss
+    keep_whole: bool  # an answer is no use without its prompt
+
+
+class Encoder:
+    """Loads the tokenizer and the template only when text first needs them."""
+
+    def __init__(self, model: ModelSource) -> None:
+        self._model = model
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._model.tokenizer)
+
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        source = self.tokenizer.chat_template
+        if self._model.chat_template:
+            source = place(self._model.chat_template).read().decode("utf-8-sig", errors="replace")
+        if not source:
+            raise InputError(
+                f"the tokenizer {self._model.tokenizer} has no chat template.", "Set `model.chat_template`."
+            )
+        return ChatTemplate(source, self.tokenizer.special_tokens)
+
+    def document(self, document: Document) -> Tokens:
+        tokens = self._chat_tokens(document) if isinstance(document, ChatDocument) else self._text_tokens(document)
+        self._check_range(tokens.ids)
+        return tokens
+
+    def prompt(self, prompt: Prompt) -> list[int]:
+        if prompt.text is None:
+            ids = self.tokenizer.encode(self._chat.render(prompt.as_written(), for_answer=True), as_written=True).ids
+        else:
+            ids = self.tokenizer.encode(prompt.text).ids
+        self._check_range(ids)
+        return ids.tolist()
+
+    def _text_tokens(self, document: TextDocument) -> Tokens:
+        ids, ends = self.tokenizer.encode(document.text)
+        has_prompt = document.prompt_length > 0
+        counted = ends > document.prompt_length if has_prompt else np.ones(len(ids), bool)
+        return Tokens(np.r_[ids, np.int32(self.tokenizer.eos)], np.r_[counted, True], has_prompt)
+
+    def _chat_tokens(self, document: ChatDocument) -> Tokens:
+        # The template writes BOS and the end of each turn itself.
+        text = self._chat.render(document.messages)
+        ids, ends = self.tokenizer.encode(text, as_written=True)
+        counted = np.zeros(len(ids), bool)
+        for start, end in self._chat.assistant_spans(document.messages, text):
+            counted |= (ends > start) & (ends <= end)
+        return Tokens(ids, counted, keep_whole=True)
+
+    def _check_range(self, ids: np.ndarray) -> None:
+        rows = self._model.shape.vocab_size
+        if len(ids) and ids.max() >= rows:
+            message = f"the tokenizer gives the token {ids.max()}, and the model has only {rows}."
+            raise InputError(
+                message, "Use the model's own tokenizer, or with random weights raise `overrides.vocab_size`."
+            )

@@ -1,0 +1,130 @@
+"""Tokenizers: Hugging Face's tokenizer.json, or the built-in `bytes`."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.locations import BYTES
+from tpuctl.store.model_files import CONFIG, TOKENIZER, ModelFiles
+
+
+class Encoding(NamedTuple):
+    ids: np.ndarray
+    # For each token, the index of the character after its last; 0 for one that the tokenizer added.
+    ends: np.ndarray
+
+
+class Tokenizer(ABC):
+    eos: int
+    stop_ids: tuple[int, ...]  # decoding ends before any of these
+    special_tokens: dict[str, str]  # by the names that chat templates use
+    chat_template: str | None
+
+    @abstractmethod
+    def encode(self, text: str, *, as_written: bool = False) -> Encoding:
+        """With a BOS if this tokenizer adds one, never two, and with no added EOS. `as_written` adds nothing."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class BytesTokenizer(Tokenizer):
+    """UTF-8 bytes, then BOS and EOS."""
+
+    bos, eos, stop_ids = 256, 257, (257,)
+
+    def __init__(self) -> None:
+        self.special_tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+        self.chat_template = None
+
+    def encode(self, text: str, *, as_written: bool = False) -> Encoding:
+        data = np.frombuffer(text.encode(), np.uint8)
+        starts_a_character = (data & 0xC0) != 0x80
+        ids, ends = data.astype(np.int32), np.cumsum(starts_a_character)
+        if not as_written:
+            return Encoding(np.r_[np.int32(self.bos), ids], np.r_[0, ends])
+        # A chat template spells the special tokens out.
+        keep = np.ones(len(ids), bool)
+        for spelling, special in zip(self.special_tokens.values(), (self.bos, self.eos), strict=True):
+            for match in re.finditer(re.escape(spelling).encode(), data.tobytes()):
+                keep[match.start() : match.end() - 1] = False
+                ids[match.end() - 1] = special
+        return Encoding(ids[keep], ends[keep])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(token for token in ids if token < self.bos).decode(errors="replace")
+
+    def as_hugging_face(self) -> tokenizers.Tokenizer:
+        """The same tokenizer for Transformers: with no words to merge, all text falls back to its bytes."""
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(self.bos)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+        tokenizer.add_special_tokens(list(self.special_tokens.values()))
+        bos = self.special_tokens["bos_token"]
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{bos} $A", special_tokens=[(bos, self.bos)]
+        )
+        tokenizer.decoder = tokenizers.decoders.Sequence(
+            [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+        )
+        return tokenizer
+
+
+class HfTokenizer(Tokenizer):
+    def __init__(self, location: str) -> None:
+        files = ModelFiles(location)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(files.tokenizer_file().read())
+        except ValueError as error:
+            raise InputError(f"{location}/{TOKENIZER} cannot be read: {error}", "Download or save it again.") from None
+        # Some are saved with the settings of their last use.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+        self.special_tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        own_eos = self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
+        of_model = files.json("generation_config.json").get("eos_token_id", files.json(CONFIG).get("eos_token_id"))
+        ends = [own_eos, *(of_model if isinstance(of_model, list) else [of_model])]
+        self.stop_ids = tuple(dict.fromkeys(token for token in ends if token is not None))
+        if not self.stop_ids:
+            raise InputError(f"The tokenizer {location} names no EOS.", "Set `eos_token` in its tokenizer_config.json.")
+        self.eos = self.stop_ids[0]
+        self.chat_template = _default_template(files, settings)
+
+    def encode(self, text: str, *, as_written: bool = False) -> Encoding:
+        # The batch call lets go of the interpreter lock, so the training thread is not held up.
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=not as_written)
+        ids, added = encoding.ids, [sequence is None for sequence in encoding.sequence_ids]
+        first = int(len(ids) > 1 and added[0] and not added[1] and ids[0] == ids[1])
+        last = len(ids) - bool(ids and added[-1] and ids[-1] == self.eos and (len(ids) > 1 or not self._adds_bos))
+        ends = [end for _, end in encoding.offsets]
+        return Encoding(np.array(ids[first:last], np.int32), np.array(ends[first:last], np.int64))
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self._tokenizer.encode("a").sequence_ids[:1] == [None]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+
+def load_tokenizer(location: str) -> Tokenizer:
+    return BytesTokenizer() if location == BYTES else HfTokenizer(location)
+
+
+def _default_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
+    if file := files.get("chat_template.jinja"):
+        return file.read().decode("utf-8-sig")
+    template = settings.get("chat_template") or files.json("chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template

@@ -1,0 +1,126 @@
+"""Causal attention within documents: the splash kernel on a TPU, plain XLA elsewhere.
+
+Queries are [batch, length, heads, head_dim] and already scaled. `window` is a traced scalar, 0 on a global layer, so
+that one scanned layer serves both kinds.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from tpuctl.spec.shapes import ModelShape
+from tpuctl_workloads.layout import BATCH, HEADS, TPU_LANES, Layout
+
+_SPLASH_BLOCK = 512
+_XLA_QUERY_BLOCK = 1024
+
+
+def sharded_kv_heads(layout: Layout, shape: ModelShape) -> int:
+    """Key/value heads after repeating them until every shard has its own."""
+    return math.lcm(shape.kv_heads, layout.size(HEADS))
+
+
+def repeat_kv(layout: Layout, shape: ModelShape, array: Array) -> Array:
+    return jnp.repeat(array, sharded_kv_heads(layout, shape) // array.shape[2], axis=2)
+
+
+def attend(
+    layout: Layout, shape: ModelShape, q: Array, k: Array, v: Array, segments: Array, window: Array, sinks: Array | None
+) -> Array:
+    kernel = partial(_splash, layout.interpret_tpu_kernels) if layout.uses_tpu_kernels else _xla
+
+    def exchange(array: Array, split: int, join: int) -> Array:
+        if layout.size(["sequence"]) == 1:
+            return array
+        return jax.lax.all_to_all(array, "sequence", split, join, tiled=True)
+
+    def on_shard(q: Array, k: Array, v: Array, segments: Array, window: Array, sinks: Array | None) -> Array:
+        # Ulysses: trade a part of the sequence for a part of the heads, and back.
+        q, k, v = (exchange(array, split=2, join=1) for array in (q, k, v))
+        return exchange(kernel(shape, q, k, v, segments, window, sinks), split=1, join=2)
+
+    spec = P(BATCH, "sequence", "tensor")
+    sharded = layout.per_shard(on_shard, (spec, spec, spec, P(BATCH), P(), P(HEADS)), spec)
+    return sharded(q, repeat_kv(layout, shape, k), repeat_kv(layout, shape, v), segments, window, sinks)
+
+
+def is_visible(query_index: Array, key_index: Array, window: Array) -> Array:
+    distance = query_index - key_index
+    return (distance >= 0) & ((window == 0) | (distance < window))
+
+
+def masked_attention(shape: ModelShape, q: Array, k: Array, v: Array, mask: Array, sinks: Array | None) -> Array:
+    """Keys and values are [batch, heads, keys, head_dim]; the mask is [batch, queries, keys]."""
+    batch, queries, heads, head_dim = q.shape
+    kv_heads = k.shape[1]
+    grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, head_dim)
+    scores = jnp.einsum("bqhgd,bhkd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+    if cap := shape.attention_soft_cap:
+        scores = cap * jnp.tanh(scores / cap)
+    scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
+    peak = scores.max(-1, keepdims=True)
+    sink = -jnp.inf if sinks is None else sinks.reshape(kv_heads, -1, 1, 1)
+    peak = jax.lax.stop_gradient(jnp.maximum(peak, sink))
+    weights = jnp.exp(scores - peak)
+    weights /= weights.sum(-1, keepdims=True) + jnp.exp(sink - peak)
+    return jnp.einsum("bhgqk,bhkd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
+
+
+def _xla(shape: ModelShape, q: Array, k: Array, v: Array, segments: Array, window: Array, sinks: Array | None) -> Array:
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    length = q.shape[1]
+
+    def block(start: Array | int, size: int) -> Array:
+        queries, documents = (jax.lax.dynamic_slice_in_dim(array, start, size, axis=1) for array in (q, segments))
+        mask = is_visible(start + jnp.arange(size)[:, None], jnp.arange(length), window)
+        return masked_attention(shape, queries, k, v, mask & (documents[:, :, None] == segments[:, None]), sinks)
+
+    if length <= _XLA_QUERY_BLOCK:
+        return block(0, length)
+    # A block of queries at a time, so that memory does not grow with the square of the length.
+    whole, rest = divmod(length, _XLA_QUERY_BLOCK)
+    starts = jnp.arange(whole) * _XLA_QUERY_BLOCK
+    blocks = jax.lax.map(jax.checkpoint(partial(block, size=_XLA_QUERY_BLOCK)), starts)
+    return jnp.concatenate([*blocks, *([block(length - rest, rest)] if rest else [])], axis=1)
+
+
+def _splash(
+    interpret: bool,
+    shape: ModelShape,
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    window: Array,
+    sinks: Array | None,
+) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, _ = q.shape
+    block = max(size for size in range(TPU_LANES, _SPLASH_BLOCK + 1, TPU_LANES) if length % size == 0)
+    sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+
+    def run(span: int) -> Array:
+        square = (length, length)
+        mask = splash.LocalMask(square, (span - 1, 0), 0) if span < length else splash.CausalMask(square)
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([mask] * heads),
+            block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in sizes}),  # type: ignore[arg-type]
+            attn_logits_soft_cap=shape.attention_soft_cap or None,
+            interpret=interpret,
+        )
+
+        def on_row(q: Array, k: Array, v: Array, documents: Array) -> Array:
+            return kernel(q, k, v, splash.SegmentIds(documents, documents), sinks)
+
+        return jax.vmap(on_row)(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), segments).swapaxes(1, 2)
+
+    spans = sorted({min(size or length, length) for size in shape.layer_windows})
+    if len(spans) == 1:
+        return run(spans[0])
+    # The kernel skips the blocks that its mask hides, so each kind of layer has its own.
+    return jax.lax.cond(window > 0, partial(run, spans[0]), partial(run, length))

@@ -1,0 +1,78 @@
+"""The decoder: embeddings, a scanned stack of blocks, and the output head."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from tpuctl_workloads.kernels import attention, vocabulary
+from tpuctl_workloads.models.block import Block
+from tpuctl_workloads.models.config import DecoderConfig
+from tpuctl_workloads.models.parts import Norm, weight
+from tpuctl_workloads.models.rope import rotations
+
+# Takes the cache, the layer's index and window, then what a block's `Attend` takes.
+type AttendInLayer[C] = Callable[[C, Array, Array, Array, Array, Array, Array | None], tuple[Array, C]]
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        self.config = config
+        shape = config.shape
+        table = partial(weight, (shape.padded_vocab_size, shape.width), ("vocab", "embed"), "matrix")
+        learned = shape.positions == "learned"
+        self.embedding = table()
+        self.positions = weight((shape.max_positions, shape.width), ("vocab", "embed"), "matrix") if learned else None
+        self.layers = Block(config)
+        self.final_norm = Norm(config, shape.width)
+        self.head = None if shape.tie_embeddings else table()
+
+    def __call__(self, tokens: Array, positions: Array, segments: Array) -> Array:
+        """The final hidden states of packed rows. Tokens see only earlier ones of their own segment."""
+
+        def attend(_: None, __: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None) -> Any:
+            return attention.attend(self.config.layout, self.config.shape, q, k, v, segments, window, sinks), None
+
+        return self.with_cache(tokens, positions, attend, None)[0]
+
+    def with_cache[C](self, tokens: Array, positions: Array, attend: AttendInLayer[C], cache: C) -> tuple[Array, C]:
+        shape = self.config.shape
+        structure, stacked = nnx.split(self.layers)
+        rotary = rotations(shape, positions) if shape.positions == "rotary" else None
+
+        def layer(carry: tuple[Array, C], inputs: tuple[Any, Array, Array]) -> tuple[tuple[Array, C], None]:
+            (x, cache), (weights, index, window) = carry, inputs
+            rotation = rotary and jax.tree.map(partial(jnp.where, window == 0), *rotary)
+            return nnx.merge(structure, weights)(x, rotation, partial(attend, cache, index, window)), None
+
+        # A scan already keeps XLA from merging the recomputation with the forward pass.
+        body = jax.checkpoint(layer, prevent_cse=False) if self.config.recompute else layer
+        per_layer = (stacked, jnp.arange(shape.layers), jnp.array(shape.layer_windows))
+        (x, cache), _ = jax.lax.scan(body, (self._embed(tokens, positions), cache), per_layer)
+        return self.final_norm(x), cache
+
+    @jax.named_scope("head")
+    def logits(self, hidden: Array) -> Array:
+        return vocabulary.logits_of(self.config.shape, hidden, self._output_table)
+
+    @jax.named_scope("loss")
+    def loss_sum(self, hidden: Array, targets: Array, weights: Array) -> Array:
+        return vocabulary.loss_sum(self.config.layout, self.config.shape, hidden, self._output_table, targets, weights)
+
+    @property
+    def _output_table(self) -> Array:
+        return (self.embedding if self.head is None else self.head)[...]
+
+    @jax.named_scope("embedding")
+    def _embed(self, tokens: Array, positions: Array) -> Array:
+        layout, shape, dtype = self.config.layout, self.config.shape, self.config.dtype
+        x = vocabulary.look_up(layout, self.embedding[...], tokens, dtype)
+        if shape.scale_embeddings:
+            x *= jnp.asarray(shape.width**0.5, dtype)
+        if self.positions is not None:
+            x += vocabulary.look_up(layout, self.positions[...], positions, dtype)
+        return layout.constrain(x, "batch", "resting_length", None)

@@ -1,0 +1,38 @@
+"""What the tasks of one process share."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from tpuctl.spec.host import Host
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import Slice
+from tpuctl.store.model_source import ModelSource
+from tpuctl.store.run_folder import RunFolder
+from tpuctl_workloads.data.encoder import Encoder
+from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.models.blueprint import Blueprint
+from tpuctl_workloads.models.config import DecoderConfig
+from tpuctl_workloads.runtime.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    slice: Slice
+    host: Host
+    folder: RunFolder
+    reporter: Reporter
+    model: ModelSource
+    blueprint: Blueprint
+    encoder: Encoder
+
+
+def blueprint_of(recipe: Recipe, shape: ModelShape, layout: Layout) -> Blueprint:
+    assert recipe.model
+    train = recipe.train
+    recompute = bool(train and train.remat != "none")
+    return Blueprint(
+        DecoderConfig(shape, layout, jnp.dtype(recipe.model.dtype), train.lora if train else None, recompute)
+    )

@@ -1,0 +1,48 @@
+"""The JAX process of one host. The supervisor starts it."""
+
+import contextlib
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from tpuctl.spec.errors import TpuctlError
+from tpuctl.spec.host import Host
+from tpuctl.spec.recipe import Recipe
+from tpuctl.store.places import place
+from tpuctl.store.redaction import environment_redactor
+from tpuctl.store.run_folder import RunFolder
+from tpuctl_workloads.runtime.failures import failure_of
+from tpuctl_workloads.runtime.reporter import Reporter
+
+
+def main() -> None:
+    logger = logging.getLogger("tpuctl_workloads")
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    host = Host.from_environment()
+    recipe = Recipe.model_validate_json(Path(host.recipe_file).read_bytes())
+    folder = RunFolder(place(host.run_folder))
+    try:
+        reporter = Reporter(folder, host)
+        with contextlib.ExitStack() as stack:
+            for writer in reporter.writing():
+                stack.enter_context(writer)
+            # Importing JAX takes seconds, in which the heartbeat should already beat.
+            from tpuctl_workloads.runtime.tasks import run_tasks
+
+            run_tasks(recipe, host, folder, reporter)
+    except Exception as error:
+        print(error if isinstance(error, TpuctlError) else traceback.format_exc(), flush=True)
+        failure = failure_of(error, host.index)
+        failure.message = environment_redactor(recipe.secrets)(failure.message)
+        with contextlib.suppress(TpuctlError):
+            folder.attempt(host.attempt).record_failure(failure)
+        # A normal exit would wait at JAX's barrier for hosts that are waiting for this one.
+        os._exit(failure.exit_code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What a process tells the run folder as it works. All hosts have a heartbeat; the first also writes the results."""
+
+from typing import Any, get_args
+
+from tpuctl.spec.host import Host
+from tpuctl.store.journal import Periodic, write_interval
+from tpuctl.store.records import Heartbeat, now
+from tpuctl.store.run_folder import RunFolder, Task
+from tpuctl_workloads.runtime.tensorboard import TensorBoardWriter
+
+_TENSORBOARD_SECONDS = 30
+
+
+class Reporter:
+    def __init__(self, folder: RunFolder, host: Host) -> None:
+        self._folder, self._host = folder, host
+        self.heartbeat = Heartbeat()
+        tasks = get_args(Task.__value__) if host.index == 0 else ()
+        self._results = {task: folder.result_writer(task, host.attempt) for task in tasks}
+        self._tensorboard = TensorBoardWriter(folder, host.attempt) if tasks else None
+
+    def writing(self) -> list[Periodic]:
+        """The background writers, to be entered for as long as the tasks run."""
+        board = [Periodic(self._tensorboard.flush, _TENSORBOARD_SECONDS)] if self._tensorboard else []
+        return [*board, Periodic(self._write, write_interval(self._folder.root))]
+
+    def phase(self, name: str) -> None:
+        self.heartbeat.phase = name
+
+    def start_training(self, first_step: int) -> None:
+        self.heartbeat.phase, self.heartbeat.step = "training", first_step - 1
+        if self._tensorboard:
+            self._tensorboard.restart_at(first_step)
+
+    def train_step(self, step: int, **values: Any) -> None:
+        self._add_scalars("train", step, values)
+        beat = self.heartbeat
+        beat.step, beat.loss, beat.tokens_per_second = step, values["loss"], values["tokens_per_second"]
+
+    def evaluation(self, step: int, **values: Any) -> None:
+        self._add_scalars("eval", step, values)
+
+    def generated(self, index: int, **values: Any) -> None:
+        if self._results:
+            self._results["decode"].add(index=index, **values)
+
+    def flush(self) -> None:
+        self._flush_results()
+        if self._tensorboard:
+            self._tensorboard.flush()
+
+    def _add_scalars(self, task: Task, step: int, values: dict[str, Any]) -> None:
+        if self._tensorboard:
+            self._results[task].add(step=step, **values, time=now().timestamp())
+            self._tensorboard.scalars(task, step, values)
+
+    def _flush_results(self) -> None:
+        for writer in self._results.values():
+            writer.flush()
+
+    def _write(self) -> None:
+        # The results go first, so that they reach at least the step that the heartbeat names.
+        heartbeat = self.heartbeat.model_copy(update={"time": now()})
+        self._flush_results()
+        self._folder.attempt(self._host.attempt).beat(self._host.index, heartbeat)

@@ -1,0 +1,74 @@
+"""The recipe's tasks, in order."""
+
+import logging
+from importlib.metadata import version
+
+import jax
+
+from tpuctl.spec.checks import find_problems
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.host import Host
+from tpuctl.spec.recipe import Recipe
+from tpuctl.store.model_source import resolve_model
+from tpuctl.store.run_folder import RunFolder
+from tpuctl_workloads.data.encoder import Encoder
+from tpuctl_workloads.decode.task import Decoding
+from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.models.blueprint import Params, shardings_of
+from tpuctl_workloads.runtime.job import Job, blueprint_of
+from tpuctl_workloads.runtime.reporter import Reporter
+from tpuctl_workloads.runtime.startup import start_jax
+from tpuctl_workloads.train.evaluation import Evaluator
+from tpuctl_workloads.train.loop import Trainer
+from tpuctl_workloads.weights.initial import base_params
+
+log = logging.getLogger(__name__)
+
+_REPORTED_PACKAGES = ("tpuctl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
+
+
+def run_tasks(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) -> None:
+    job = _prepare(recipe, host, folder, reporter)
+    # Each task checks its input when it is made, so all are made before the first runs.
+    evaluator = Evaluator(job, recipe.eval) if recipe.eval else None
+    decoding = Decoding(job, recipe.decode) if recipe.decode else None
+    if recipe.train:
+        params, step = Trainer(job, recipe.train, evaluator).run()
+    else:
+        reporter.phase("loading")
+        params, step = base_params(job.blueprint, job.model.weights, recipe.seed, job.blueprint.config.dtype), 0
+    if evaluator:
+        evaluator.run(params, step)
+    if decoding:
+        params = _in_compute_precision(job, params)
+        decoding.run(params)
+    reporter.phase("finished")
+
+
+def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) -> Job:
+    assert recipe.model
+    slice_ = recipe.slice.resolve()
+    reporter.heartbeat.versions = {name: version(name) for name in _REPORTED_PACKAGES}
+    start_jax(slice_, host)
+    if recipe.model.dtype == "float32":
+        jax.config.update("jax_default_matmul_precision", "highest")  # A TPU would round the inputs to bfloat16.
+    model = resolve_model(recipe.model)
+    # The launcher may not have been able to see the weights' config.
+    if problems := find_problems(recipe, of_weights=model.shape):
+        raise InputError(f"{problems[0].dotted_key}: {problems[0].message}", problems[0].fix)
+    layout = Layout.of(jax.devices(), recipe.parallelism.resolve(slice_), slice_.count)
+    mesh = " × ".join(f"{axis} {size}" for axis, size in layout.mesh.shape.items() if size > 1) or "one device"
+    log.info("%s parameters from %s, on %s.", f"{model.shape.parameters:,}", model.weights or "a random start", mesh)
+    return Job(recipe, slice_, host, folder, reporter, model, blueprint_of(recipe, model.shape, layout), Encoder(model))
+
+
+def _in_compute_precision(job: Job, params: Params) -> Params:
+    """Generation reads every weight for each token, so it should not read them in float32."""
+    abstract = job.blueprint.abstract(params, job.blueprint.config.dtype)
+    if all(params[name].dtype == like.dtype for name, like in abstract.items()):
+        return params
+
+    def cast(params: Params) -> Params:
+        return {name: value.astype(abstract[name].dtype) for name, value in params.items()}
+
+    return jax.jit(cast, out_shardings=shardings_of(abstract))(params)

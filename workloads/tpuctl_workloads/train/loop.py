@@ -1,0 +1,142 @@
+"""The train task."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpuctl.spec.errors import TpuctlError
+from tpuctl.spec.tasks import Train
+from tpuctl.store.checkpoints import CheckpointMeta
+from tpuctl_workloads.data.batches import Batches
+from tpuctl_workloads.models.blueprint import FLOAT32, Params
+from tpuctl_workloads.runtime.job import Job
+from tpuctl_workloads.runtime.profiler import Profiler
+from tpuctl_workloads.train.evaluation import Evaluator
+from tpuctl_workloads.train.optimizer import learning_rate
+from tpuctl_workloads.train.step import TrainState, TrainStep
+from tpuctl_workloads.train.watcher import StepWatcher
+from tpuctl_workloads.weights import checkpointing
+from tpuctl_workloads.weights.initial import base_params
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, job: Job, train: Train, evaluator: Evaluator | None) -> None:
+        self._job, self._train, self._evaluator = job, train, evaluator
+        self._step = TrainStep(job.blueprint, train)
+        vocab_size = job.model.shape.vocab_size
+        self._batches = Batches(train.data, self._step.batch_shape, job.encoder, vocab_size, job.recipe.seed)
+        self._saver = checkpointing.Saver(job.folder.checkpoints, train.checkpoint.keep)
+        self._saved_step = 0
+
+    def run(self) -> tuple[Params, int]:
+        """Trains from the newest checkpoint, if there is one. Returns the whole model and its last step."""
+        self._log_weight_groups()
+        # Compiling comes first: it finds a step that does not fit before minutes go into loading weights.
+        compiled = self._compile()
+        self._job.reporter.phase("loading")
+        frozen = self._load_base(self._job.blueprint.config.dtype) if self._train.lora else {}
+        try:
+            state, step = self._loop(compiled, self._restore_or_start(), frozen)
+        except TpuctlError:
+            self._saver.wait()  # The other hosts are still there to finish a save under way.
+            raise
+        self._job.reporter.phase("saving")
+        self._saver.wait()
+        return state.params | frozen, step
+
+    def _compile(self) -> jax.stages.Compiled:
+        self._job.reporter.phase("compiling")
+        started = time.perf_counter()
+        compiled = self._step.lower().compile()
+        log.info("Compiled the training step in %.1f s.", time.perf_counter() - started)
+        return compiled
+
+    def _load_base(self, dtype: Any) -> Params:
+        return base_params(self._job.blueprint, self._job.model.weights, self._job.recipe.seed, dtype)
+
+    def _restore_or_start(self) -> TrainState:
+        job, abstract = self._job, self._step.abstract_state
+        if checkpoint := checkpointing.newest_complete(job.folder.checkpoints):
+            meta = checkpoint.meta()
+            log.info("Resuming from checkpoint %d.", meta.step)
+            self._saved_step = meta.step
+            self._batches.start_at(meta.data_position)
+            params = checkpointing.restore_params(checkpoint, abstract.params)
+            return TrainState(params, checkpointing.restore_optimizer_state(checkpoint, abstract.optimizer))
+        if self._train.lora:
+            return self._step.initial_state(job.blueprint.random(job.blueprint.trainable, job.recipe.seed))
+        return self._step.initial_state(self._load_base(FLOAT32))
+
+    def _loop(self, compiled: jax.stages.Compiled, state: TrainState, frozen: Params) -> tuple[TrainState, int]:
+        job, train, first = self._job, self._train, self._saved_step + 1
+        flops = job.model.shape.training_flops_per_token(train.sequence_length, frozen=bool(train.lora))
+        watcher = StepWatcher(job, first - 1, train.steps, flops)
+        eval_every = job.recipe.eval and job.recipe.eval.every
+        job.reporter.start_training(first)
+        with self._batches.prefetched() as batches, Profiler(job, watcher.drain) as profiler:
+            for step in range(first, train.steps + 1):
+                if profiler.before(step):
+                    watcher.restart_clock()
+                rate = learning_rate(train.optimizer, step, train.steps)
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    state, metrics = compiled(state, frozen, next(batches), np.float32(rate))
+                watcher.watch(step, rate, metrics)
+                self._saver.check()
+                # The last step's evaluation is the eval task's, and its checkpoint follows the loop.
+                evaluates, saves = (every and step % every == 0 for every in (eval_every, train.checkpoint.every))
+                pauses = step < train.steps and (evaluates or (saves and train.checkpoint.enabled))
+                if pauses:
+                    watcher.drain()
+                if watcher.data_ended:
+                    break
+                if pauses:
+                    if evaluates and self._evaluator:
+                        self._evaluator.run(state.params | frozen, step)
+                    if saves:
+                        self._save(state, step, batches)
+                    job.reporter.phase("training")
+                    watcher.restart_clock()
+            watcher.drain()
+            profiler.stop()
+            if watcher.data_ended:
+                log.info("The data ended after %d epochs, at step %d.", train.data.epochs, watcher.step)
+            self._save(state, watcher.step, batches)
+        return state, watcher.step
+
+    def _save(self, state: TrainState, step: int, batches: Any) -> None:
+        if step <= self._saved_step or not self._train.checkpoint.enabled:
+            return
+        job, lora = self._job, self._train.lora
+        job.reporter.phase("saving")
+        job.reporter.flush()  # A restart goes on after this step, so no metric up to it may be lost.
+        meta = CheckpointMeta(
+            step=step,
+            shape=job.model.shape,
+            seed=job.recipe.seed,
+            tokenizer=job.model.tokenizer,
+            chat_template=job.model.chat_template,
+            lora=lora,
+            base_weights=job.model.weights if lora else None,
+            data_position=self._batches.position(batches),
+        )
+        self._saver.save(meta, state.params, state.optimizer)
+        self._saved_step = step
+
+    def _log_weight_groups(self) -> None:
+        blueprint = self._job.blueprint
+        specs = [blueprint.specs[name] for name in blueprint.trainable]
+        groups = {
+            f"Weight decay {self._train.optimizer.weight_decay}": [spec for spec in specs if spec.is_matrix],
+            "No weight decay": [spec for spec in specs if not spec.is_matrix],
+            "Frozen": [blueprint.specs[name] for name in blueprint.frozen],
+        }
+        for title, group in groups.items():
+            if group:
+                size = sum(math.prod(spec.shape) for spec in group)
+                log.info("%s: %s parameters in %s.", title, f"{size:,}", ", ".join(spec.name for spec in group))

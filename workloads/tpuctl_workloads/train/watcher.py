@@ -1,0 +1,81 @@
+"""Waits for each step's metrics on a thread of its own, so that the loop can keep the devices' queue full."""
+
+import logging
+import math
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+
+from tpuctl_workloads.runtime.failures import NotFiniteError
+from tpuctl_workloads.runtime.job import Job
+from tpuctl_workloads.runtime.profiler import step_span
+from tpuctl_workloads.runtime.startup import peak_memory_bytes
+from tpuctl_workloads.train.step import StepMetrics
+
+log = logging.getLogger(__name__)
+
+# The loop learns of a step this many steps later. It is a count, not a time, so all hosts decide alike.
+STEPS_IN_FLIGHT = 2
+_SECONDS_BETWEEN_LOG_LINES = 2
+
+
+class StepWatcher:
+    def __init__(self, job: Job, step: int, last_step: int, flops_per_token: float) -> None:
+        self._job, self._last_step = job, last_step
+        generation = job.slice.generation
+        self._peak_rate = generation and generation.peak_flops * job.slice.total_chips / flops_per_token
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[bool]] = deque()
+        self._clock, self._logged = time.perf_counter(), -math.inf
+        self.step = step  # the last one known to have changed the weights
+        self.data_ended = False
+
+    def watch(self, step: int, rate: float, metrics: StepMetrics) -> None:
+        self._pending.append(self._thread.submit(self._record, step, rate, metrics))
+        self._settle(STEPS_IN_FLIGHT)
+
+    def drain(self) -> None:
+        """Returns once every step so far is recorded, and known to be finite."""
+        self._settle(0)
+
+    def restart_clock(self) -> None:
+        """After a pause between steps that is not their fault."""
+        self._clock = time.perf_counter()
+
+    def _settle(self, in_flight: int) -> None:
+        while len(self._pending) > in_flight:
+            had_data = self._pending.popleft().result()
+            self.step += had_data
+            self.data_ended |= not had_data
+
+    def _record(self, step: int, rate: float, metrics: StepMetrics) -> bool:
+        with step_span(step):
+            loss, norm, counted, tokens = (value.item() for value in jax.device_get(metrics))
+        started, self._clock = self._clock, time.perf_counter()
+        if not tokens:
+            return False
+        seconds = self._clock - started
+        speed = tokens / seconds
+        mfu = self._peak_rate and speed / self._peak_rate
+        self._job.reporter.train_step(
+            step,
+            loss=loss,
+            gradient_norm=norm,
+            learning_rate=rate,
+            tokens=counted,
+            seconds=seconds,
+            tokens_per_second=speed,
+            mfu=mfu,
+            memory_bytes=peak_memory_bytes(),
+        )
+        if not math.isfinite(loss + norm):
+            raise NotFiniteError(step, loss, norm)
+        if not counted:
+            log.warning("Step %d has no token that counts in the loss: check the completions or assistant turns.", step)
+        if self._clock - self._logged >= _SECONDS_BETWEEN_LOG_LINES or step == self._last_step:
+            self._logged = self._clock
+            rates = f"{speed:,.0f} tokens/s" + (f"  MFU {mfu:.1%}" if mfu else "")
+            log.info("step %d/%d  loss %.4f  gradient norm %.3f  %s", step, self._last_step, loss, norm, rates)
+        return True

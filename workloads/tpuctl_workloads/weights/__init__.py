@@ -1,0 +1,1 @@
+"""Checkpoints, and Hugging Face weights in and out."""

@@ -1,0 +1,101 @@
+"""Saving and restoring with Orbax. Arrays are restored into explicit shardings, so any mesh can read any checkpoint."""
+
+import logging
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from tpuctl.store.checkpoints import META, OPTIMIZER, PARAMS, Checkpoint, CheckpointMeta, Checkpoints
+from tpuctl_workloads.models.blueprint import Params
+
+log = logging.getLogger(__name__)
+
+# A commit mark on disk too, not a rename: then a checkpoint is the same wherever it is copied.
+_ATOMICITY = ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**20, 256 * 2**20
+
+
+class Saver:
+    def __init__(self, checkpoints: Checkpoints, keep: int) -> None:
+        self._checkpoints, self._keep = checkpoints, keep
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), atomicity_options=_ATOMICITY)
+        self._background = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def save(self, meta: CheckpointMeta, params: Params, optimizer_state: Any) -> None:
+        """Returns once the arrays are on the host; they are written while training goes on."""
+        self.wait()
+        items = {PARAMS: _saving(params), OPTIMIZER: _saving(_by_name(optimizer_state))}
+        arguments = ocp.args.Composite(**items, **{META: ocp.args.JsonSave(meta.model_dump(mode="json"))})
+        self._checkpointer.save(self._checkpoints[meta.step].folder.url, args=arguments)
+        self._saving = self._background.submit(self._finish, meta.step)
+
+    def wait(self) -> None:
+        if self._saving:
+            self._saving.result()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting for one that has not."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def _finish(self, step: int) -> None:
+        self._checkpointer.wait_until_finished()
+        log.info("Saved checkpoint %d.", step)
+        if jax.process_index() == 0:
+            self._checkpoints.keep_newest(self._keep)
+
+
+def newest_complete(checkpoints: Checkpoints) -> Checkpoint | None:
+    """The checkpoint to go on from. Unfinished saves are removed, so that their steps can be saved again."""
+    newest = 0
+    if jax.process_index() == 0:
+        for step, is_complete in checkpoints.steps().items():
+            if is_complete:
+                newest = step
+            else:
+                log.warning("Removing checkpoint %d: its save never finished.", step)
+                checkpoints[step].delete()
+    newest = int(multihost_utils.broadcast_one_to_all(newest)) if jax.process_count() > 1 else newest
+    return checkpoints[newest] if newest else None
+
+
+def restore_params(checkpoint: Checkpoint, abstract: Mapping[str, Any]) -> Params:
+    return _restore(checkpoint, PARAMS, dict(abstract))
+
+
+def restore_optimizer_state(checkpoint: Checkpoint, abstract: Any) -> Any:
+    named = _by_name(abstract)
+    restored = _restore(checkpoint, OPTIMIZER, named)
+    return jax.tree.unflatten(jax.tree.structure(abstract), [restored[name] for name in named])
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Flat and named, so that the stored form does not depend on Optax's classes."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _saving(arrays: Mapping[str, jax.Array]) -> Any:
+    def chunking(name: str, array: jax.Array) -> Any:
+        # Chunks of one layer let an export read a layer without the rest.
+        shard = array.sharding.shard_shape(array.shape)
+        is_stacked = "layers." in name and array.ndim > 1
+        size = math.prod(shard[is_stacked:]) * array.dtype.itemsize
+        size = min(max(size, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
+        return ocp.SaveArgs(chunk_byte_size=size, shard_axes=(0,) if array.ndim else ())
+
+    return ocp.args.PyTreeSave(dict(arrays), {name: chunking(name, array) for name, array in arrays.items()})
+
+
+def _restore(checkpoint: Checkpoint, item: str, abstract: dict[str, Any]) -> Params:
+    into = ocp.checkpoint_utils.construct_restore_args(abstract)
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler(), atomicity_options=_ATOMICITY) as checkpointer:
+        arguments = ocp.args.Composite(**{item: ocp.args.PyTreeRestore(abstract, into)})
+        return checkpointer.restore(checkpoint.folder.url, args=arguments)[item]

@@ -1,0 +1,49 @@
+"""The weights that a run starts from: random, from Hugging Face, or from another run's checkpoint."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tpuctl.spec.errors import InputError
+from tpuctl.store.checkpoints import Checkpoint
+from tpuctl.store.model_files import checkpoint_at
+from tpuctl_workloads.models.blueprint import Blueprint, Params
+from tpuctl_workloads.weights.checkpointing import restore_params
+from tpuctl_workloads.weights.hf_import import load_hf_params
+
+
+def base_params(blueprint: Blueprint, weights: str | None, seed: int, dtype: jnp.dtype) -> Params:
+    """All but the blueprint's own adapter."""
+    if not weights:
+        return blueprint.random(blueprint.base, seed, dtype)
+    if checkpoint := checkpoint_at(weights):
+        return _from_checkpoint(blueprint, checkpoint, dtype)
+    return load_hf_params(blueprint, weights, dtype)
+
+
+def merged(kernel: Array, lora_a: Array, lora_b: Array, scale: float) -> Array:
+    return (kernel + scale * jnp.matmul(lora_a, lora_b, precision="highest")).astype(kernel.dtype)
+
+
+def _from_checkpoint(blueprint: Blueprint, checkpoint: Checkpoint, dtype: jnp.dtype) -> Params:
+    """An adapter's checkpoint gives its base with the adapter merged in."""
+    meta = checkpoint.meta()
+    stored = blueprint.changed(shape=meta.shape, lora=meta.lora)
+    for name in blueprint.base:
+        spec, theirs = blueprint.specs[name], stored.specs.get(name)
+        if not theirs or theirs.shape[spec.is_stacked :] != spec.shape[spec.is_stacked :]:
+            message = f"The checkpoint {checkpoint.folder} has no {name} of shape {spec.shape}."
+            raise InputError(message, "Remove the `overrides` that change it.")
+    params = restore_params(checkpoint, stored.abstract(stored.trainable, dtype))
+    if meta.lora:
+        adapter, params = params, base_params(stored, meta.base_weights, meta.seed, dtype)
+        for projection in (name.removesuffix(".lora_a") for name in adapter if name.endswith(".lora_a")):
+            kernel = params[f"{projection}.kernel"]
+            merge = jax.jit(merged, donate_argnums=0, static_argnums=3, out_shardings=kernel.sharding)
+            pair = adapter[f"{projection}.lora_a"], adapter[f"{projection}.lora_b"]
+            params[f"{projection}.kernel"] = merge(kernel, *pair, meta.lora.scale)
+    return {name: _first_layers(params.pop(name), blueprint.specs[name].shape[0]) for name in blueprint.base}
+
+
+def _first_layers(array: Array, count: int) -> Array:
+    return array if len(array) == count else jax.jit(lambda x: x[:count], out_shardings=array.sharding)(array)
