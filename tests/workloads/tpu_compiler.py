@@ -18,6 +18,7 @@ from tpuctl_workloads.data.batches import BatchShape
 from tpuctl_workloads.decode.generator import Generator
 from tpuctl_workloads.decode.task import batch_rows
 from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.runtime.failures import failure_of
 from tpuctl_workloads.runtime.job import blueprint_of
 from tpuctl_workloads.train.step import TrainStep, evaluate_batch
 
@@ -54,7 +55,11 @@ def main(source, *changes):
     steps = {}
     for name, lowered in lowered_steps(recipe, layout):
         started = time.perf_counter()
-        compiled = lowered.compile()
+        try:
+            compiled = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            steps["failure"] = failure_of(error, host=0).model_dump(mode="json")
+            break
         memory, text = compiled.memory_analysis(), compiled.as_text()
         steps[name] = {
             "hbm_bytes": memory.argument_size_in_bytes
@@ -65,7 +70,7 @@ def main(source, *changes):
             "temporary_bytes": memory.temp_size_in_bytes,
             "aliased_bytes": memory.alias_size_in_bytes,
             "splash": "splash_mha" in text,
-            "ragged_dot": "ragged-dot" in text,
+            "grouped_matmul": "jit(gmm)" in text,
             "all_to_all": " all-to-all(" in text,
             "seconds": round(time.perf_counter() - started, 1),
         }

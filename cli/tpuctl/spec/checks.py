@@ -191,7 +191,7 @@ def _lora_has_targets(recipe: Recipe, shape: ModelShape | None) -> Iterator[Prob
             yield Problem(("train", "lora", "targets"), "the model has none of these.", "Add `query` and `value`.")
 
 
-@_needs()
+@_needs("train.data.mix", "eval.data.mix")
 def _data_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     for key, data in recipe.data.items():
         if data.mix and (own := [name for name, f in Corpus.model_fields.items() if getattr(data, name) != f.default]):
@@ -211,7 +211,7 @@ def _epochs_have_files(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem
         yield Problem(("train", "data", "epochs"), "synthetic data has no end.", "Remove it, or give a `path`.")
 
 
-@_needs()
+@_needs("decode.prompts")
 def _prompts_have_one_form(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     for index, prompt in enumerate(recipe.decode.prompts if recipe.decode else []):
         if (prompt.text is None) != bool(prompt.messages):
@@ -242,7 +242,7 @@ def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Probl
             elif section == "env" and _SECRET_NAMES.search(name) and len(value) >= 8:
                 fix = f"Write `secrets: {{{name}: SECRET/KEY}}`; locally, export {name}."
                 yield Problem(key, "this looks like a secret, and `env` is stored in manifests and the run.", fix)
-            elif "\0" in value or len(value.encode()) > 100_000:
+            elif "\0" in value or len(value.encode(errors="replace")) > 100_000:
                 yield Problem(key, "a variable holds at most 100 kB, and no NUL character.", "Put it in a file.")
             elif section == "secrets" and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[\w.-]+", value, re.ASCII):
                 # The value is not repeated: it may be the secret itself.

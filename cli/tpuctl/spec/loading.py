@@ -133,7 +133,7 @@ def _normalise(entry: Entry, key: Key, reader: Reader) -> None:
     if section and not isinstance(entry.value, dict | list):
         long_form = section.long_form(entry.value)
         if isinstance(long_form, dict):
-            entry.value = {name: Entry(value, entry.origin) for name, value in long_form.items()}
+            entry.value = {name: Entry(value, entry.origin, entry.spelling) for name, value in long_form.items()}
             entry.replaces = True
     if isinstance(entry.value, list):
         for index, item in enumerate(entry.value):

@@ -97,7 +97,7 @@ class Reader:
         elif node.tag not in _TEXT_SCALARS:
             fix = "Remove the tag, or put the value in quotes."
             self.problems.append(Problem(key, f"the tag `{node.tag}` is not supported.", fix, origin.file, origin.line))
-        return Entry(node.value, origin)
+        return Entry(_whole_characters(node.value), origin)
 
     def _mapping(self, node: MappingNode, key: Key, depth: int) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
@@ -116,7 +116,7 @@ class Reader:
                         raise RecipeError(Problem(key, "`<<` takes mappings.", fix, origin.file, origin.line))
                     inherited = self._mapping(source, key, depth + 1) | inherited
                 continue
-            name = name_node.value
+            name = _whole_characters(name_node.value)
             entry = self._entry(value_node, (*key, name), origin)
             if name in entries:
                 self.problems.append(duplicate((*key, name), entries[name], entry))
@@ -151,6 +151,11 @@ class Reader:
             fix = "Indent with spaces, not tabs."
         message = f"this is not valid YAML: {', '.join(filter(None, [context, problem]))}."
         return RecipeError(Problem((), message, fix, origin.file, origin.line))
+
+
+def _whole_characters(text: str) -> str:
+    """JSON is YAML too, and writes a character beyond U+FFFF as two escapes."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def duplicate(key: Key, first: Entry, second: Entry) -> Problem:

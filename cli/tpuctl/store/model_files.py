@@ -88,15 +88,17 @@ class ModelFiles:
         return shape_from_config(config) if config else None
 
     def weight_files(self) -> list[str]:
-        if index := self.json(INDEX):
-            return sorted(set(index.get("weight_map", {}).values()))
         if self.has(SINGLE_FILE):
             return [SINGLE_FILE]
+        if index := self.json(INDEX):
+            return sorted(set(index.get("weight_map", {}).values()))
         for name, (kind, fix) in _OTHER_FORMATS.items():
             if self.has(name):
                 raise InputError(
                     f"{self.location}/{name} is {kind}; tpuctl reads only whole models in safetensors.", fix
                 )
+        if self._on_hub and not self.has(CONFIG):
+            raise self._not_served()  # A mirror answers for an unknown model as it does for a missing file.
         fix = "Give the folder that `save_pretrained` wrote, hf://OWNER/MODEL for the hub, or run:NAME."
         raise InputError(f"{self.location} has no {SINGLE_FILE} and no {INDEX}.", fix)
 
@@ -117,27 +119,24 @@ class ModelFiles:
     @contextlib.contextmanager
     def _asking_hub(self) -> Iterator[None]:
         """Explains the hub's errors, and passes over a file that the model simply lacks."""
-        from huggingface_hub import errors
+        from huggingface_hub import errors, is_offline_mode
 
         try:
             yield
-        except errors.RemoteEntryNotFoundError:
-            pass
-        except (
-            errors.HfHubHTTPError,
-            errors.LocalEntryNotFoundError,
-            errors.DryRunError,
-            errors.HFValidationError,
-        ) as error:
-            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-                fix = "Check the name. For a gated model, accept its licence and give HF_TOKEN under `secrets`."
-                raise HubUnavailable(
-                    f"The hub does not serve {self.location} ({status}).", fix, refused=True
-                ) from error
-            fix = "Check the network, or copy the model to a folder or bucket."
-            raise HubUnavailable(f"The hub cannot be reached for {self.location}.", fix, refused=False) from error
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+            raise self._not_served() from error
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.DryRunError) as error:
+            answer = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+            status = answer and answer.response.status_code
+            if status in (401, 403):
+                raise self._not_served() from error
+            if status != 404 and not is_offline_mode():
+                fix = "Check the network, or copy the model to a folder or bucket."
+                raise HubUnavailable(f"The hub cannot be reached for {self.location}.", fix, refused=False) from error
+
+    def _not_served(self) -> HubUnavailable:
+        fix = "Check the name. For a gated model, accept its licence and give HF_TOKEN under `secrets`."
+        return HubUnavailable(f"The hub does not serve {self.location}.", fix, refused=True)
 
 
 def checkpoint_at(location: str | None) -> Checkpoint | None:

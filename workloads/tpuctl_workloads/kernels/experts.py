@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from tpuctl_workloads.layout import Layout
+from tpuctl.spec.shapes import round_up
+from tpuctl_workloads.layout import TPU_LANES, Layout
 
 _SWISH_SHARPNESS = 1.702
+# Rows, inputs and outputs of one step of the TPU kernel.
+_TILES = (512, 1024, 1024)
 
 
 class ExpertWeights(NamedTuple):
@@ -29,7 +32,7 @@ def mix_experts(layout: Layout, clamp: float, x: Array, chosen: Array, shares: A
         if experts:
             x, chosen, shares = jax.lax.all_gather((x, chosen, shares), experts, tiled=True)
             chosen -= jax.lax.axis_index(experts) * len(weights.gate)
-        mixed = _mix_local(clamp, x.reshape(-1, x.shape[-1]), chosen.ravel(), shares, weights).reshape(x.shape)
+        mixed = _mix_local(layout, clamp, x.reshape(-1, x.shape[-1]), chosen.ravel(), shares, weights).reshape(x.shape)
         if experts:
             mixed = jax.lax.psum_scatter(mixed, experts, tiled=True)
         return jax.lax.psum(mixed, features) if features else mixed
@@ -39,22 +42,55 @@ def mix_experts(layout: Layout, clamp: float, x: Array, chosen: Array, shares: A
     return layout.per_shard(on_shard, (tokens, tokens, tokens, weight_specs), tokens)(x, chosen, shares, weights)
 
 
-def _mix_local(clamp: float, x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
-    held, per_token = len(weights.gate), shares.shape[-1]
-    # Choices of another shard's experts sort last, outside every group.
-    chosen = jnp.where((chosen >= 0) & (chosen < held), chosen, held)
-    order = jnp.argsort(chosen)
-    membership = jax.nn.one_hot(chosen[order], held, dtype=jnp.int32)
-    group_sizes, in_a_group = membership.sum(0), membership.any(1, keepdims=True)
+def _mix_local(layout: Layout, clamp: float, x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
+    held, per_token, choices = len(weights.gate), shares.shape[-1], len(chosen)
+    row_tile = min(_TILES[0], round_up(choices, TPU_LANES)) if layout.uses_tpu_kernels else 1
+    padding = -choices % row_tile
+    # Padding, and choices of another shard's experts, sort last: outside every group.
+    chosen = jnp.pad(jnp.where((chosen >= 0) & (chosen < held), chosen, held), (0, padding), constant_values=held)
+    order, places, group_sizes = _sort_by_group(chosen, held)
+    membership = jax.nn.one_hot(chosen[order], held, dtype=x.dtype)
+    in_a_group = (jnp.arange(len(chosen)) < group_sizes.sum())[:, None]
 
     def grouped(inputs: Array, kernel: Array) -> Array:
         # Rows outside the groups are undefined, in the gradient too.
-        return jnp.where(in_a_group, jax.lax.ragged_dot(jnp.where(in_a_group, inputs, 0), kernel, group_sizes), 0)
+        inputs = jnp.where(in_a_group, inputs, 0)
+        return jnp.where(in_a_group, _grouped_matmul(layout, row_tile, inputs, kernel, group_sizes), 0)
 
-    inputs = x[order // per_token]
-    gate = grouped(inputs, weights.gate) + membership.astype(x.dtype) @ weights.gate_bias
-    up = grouped(inputs, weights.up) + membership.astype(x.dtype) @ weights.up_bias
-    gate = jnp.minimum(gate, clamp)
-    outputs = grouped(gate * jax.nn.sigmoid(_SWISH_SHARPNESS * gate) * (jnp.clip(up, -clamp, clamp) + 1), weights.down)
-    by_token = outputs.at[jnp.argsort(order)].get(unique_indices=True).reshape(len(x), per_token, -1)
-    return (by_token * shares.reshape(len(x), per_token, 1)).sum(1).astype(x.dtype)
+    inputs = _permute(jnp.pad(jnp.repeat(x, per_token, axis=0), ((0, padding), (0, 0))), order, places)
+    gate = jnp.minimum(grouped(inputs, weights.gate) + membership @ weights.gate_bias, clamp)
+    up = jnp.clip(grouped(inputs, weights.up) + membership @ weights.up_bias, -clamp, clamp)
+    outputs = grouped(gate * jax.nn.sigmoid(_SWISH_SHARPNESS * gate) * (up + 1), weights.down)
+    by_token = _permute(outputs, places, order)[:choices].reshape(len(x), per_token, -1)
+    return jnp.einsum("tkd,tk->td", by_token, shares.reshape(len(x), per_token).astype(x.dtype))
+
+
+def _grouped_matmul(layout: Layout, row_tile: int, inputs: Array, kernel: Array, group_sizes: Array) -> Array:
+    if not layout.uses_tpu_kernels:
+        return jax.lax.ragged_dot(inputs, kernel, group_sizes)
+    # The TPU compiler expands `ragged_dot` into a product with every expert.
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    tiles = (row_tile, *(min(tile, round_up(max(kernel.shape[1:]), TPU_LANES)) for tile in _TILES[1:]))
+    return megablox.gmm(inputs, kernel, group_sizes, inputs.dtype, tiles, interpret=layout.interpret_tpu_kernels)
+
+
+def _sort_by_group(groups: Array, count: int) -> tuple[Array, Array, Array]:
+    """The sorting order, its inverse, and the groups' sizes. By counting, since a sort is slow to compile for a TPU."""
+    membership = jax.nn.one_hot(groups, count + 1, dtype=jnp.int32)
+    sizes = membership.sum(0)
+    places = ((membership.cumsum(0) - 1 + sizes.cumsum() - sizes) * membership).sum(1)
+    order = jnp.zeros_like(places).at[places].set(jnp.arange(len(places)), unique_indices=True)
+    return order, places, sizes[:count]
+
+
+@jax.custom_vjp
+def _permute(rows: Array, order: Array, inverse: Array) -> Array:
+    """Its gradient is a gather too, where JAX would make a slower scatter."""
+    return rows.at[order].get(mode="promise_in_bounds")
+
+
+_permute.defvjp(
+    lambda rows, order, inverse: (_permute(rows, order, inverse), (order, inverse)),
+    lambda orders, gradient: (_permute(gradient, *reversed(orders)), None, None),
+)

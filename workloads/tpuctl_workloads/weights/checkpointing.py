@@ -30,7 +30,9 @@ class Saver:
     def save(self, meta: CheckpointMeta, params: Params, optimizer_state: Any) -> None:
         """Returns once the arrays are on the host; they are written while training goes on."""
         self.wait()
-        items = {PARAMS: _saving(params), OPTIMIZER: _saving(_by_name(optimizer_state))}
+        # Plain SGD has no state, and Orbax refuses an empty item.
+        arrays = {PARAMS: params, OPTIMIZER: _by_name(optimizer_state)}
+        items = {name: _saving(named) for name, named in arrays.items() if named}
         arguments = ocp.args.Composite(**items, **{META: ocp.args.JsonSave(meta.model_dump(mode="json"))})
         self._checkpointer.save(self._checkpoints[meta.step].folder.url, args=arguments)
         self._saving = self._background.submit(self._finish, meta.step)
@@ -71,7 +73,7 @@ def restore_params(checkpoint: Checkpoint, abstract: Mapping[str, Any]) -> Param
 
 def restore_optimizer_state(checkpoint: Checkpoint, abstract: Any) -> Any:
     named = _by_name(abstract)
-    restored = _restore(checkpoint, OPTIMIZER, named)
+    restored = _restore(checkpoint, OPTIMIZER, named) if named else {}
     return jax.tree.unflatten(jax.tree.structure(abstract), [restored[name] for name in named])
 
 

@@ -1,0 +1,192 @@
+"""Real runs on this machine, through the command line."""
+
+import shutil
+import signal
+
+import psutil
+import pytest
+
+import tpuctl
+from tests.cluster.fixtures import wait_for
+from tests.support import SMALL_MODEL, Cli, losses, write_jsonl
+from tpuctl.backends.local import LocalBackend
+from tpuctl.spec.resolution import resolved
+from tpuctl.store.checkpoints import COMMIT_MARK
+from tpuctl.store.places import place
+from tpuctl.store.run_folder import RunFolder
+
+pytestmark = pytest.mark.slow
+
+TEXTS = [f"Document {number} says " + "la " * (number * 5 % 17) for number in range(60)]
+HELD_OUT = [*TEXTS[:12], "long " * 30]
+
+
+def test_the_quickstart_learns_and_every_command_reads_it(cli):
+    launched = cli("launch", "quickstart")
+    assert "step " in launched.stderr and "In the morning, the" in launched.stdout
+    status, results = cli.json("status", "quick"), cli.json("results", "latest")
+    assert (status["state"], status["step"], status["attempts"], status["reason"]) == ("succeeded", 200, 1, None)
+    assert [row["step"] for row in results["train"]] == list(range(1, 201))
+    assert losses(results)[-1] < 0.7 * losses(results)[0]
+    assert all(
+        row[key] > 0 for row in results["train"] for key in ("gradient_norm", "tokens_per_second", "memory_bytes")
+    )
+    assert [row["step"] for row in results["eval"]] == [100, 200]
+    assert all(
+        " and found " in row["text"] and bytes(row["token_ids"]).decode() == row["text"] for row in results["decode"]
+    )
+    assert [(row["step"], row["complete"]) for row in cli.json("checkpoints", "latest")["checkpoints"]] == [
+        (100, True),
+        (200, True),
+    ]
+    assert "Weight decay 0.1" in cli("logs", "latest").stdout
+
+    profile = cli.json("profile", "latest")
+    traced = [row["seconds"] for row in results["train"][4:7]]
+    assert (profile["steps"], profile["step_seconds"]) == (3, pytest.approx(sum(traced) / 3, rel=0.5))
+    assert profile["top_ops"][0]["seconds"] >= profile["top_ops"][-1]["seconds"] > 0
+
+    cli("collect", "latest", "copy")
+    assert cli.json("results", "./copy") == results
+    cli("export", "./copy", "exported", "--step", "200")
+    assert "not empty" in cli("export", "./copy", "exported", status=2).stderr
+    for weights in ("exported", "run:quickstart@200"):
+        again = ("train=null", "profile=null", "eval={every: null, sequence_length: 128}", f"model.weights={weights}", "slice=cpu-1")
+        rerun = tpuctl.open_run(
+            cli.json("launch", "quickstart", "--name", weights[:3], *(f"--set={c}" for c in again))["folder"]
+        ).results()
+        assert rerun["decode"] == results["decode"]
+        assert rerun["eval"][0]["loss"] == pytest.approx(results["eval"][-1]["loss"], rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A small recipe of every task, and its run on one device."""
+    with Cli(tmp_path_factory.mktemp("small")) as cli:
+        write_jsonl(cli.folder / "train.jsonl", TEXTS)
+        for number in range(3):
+            write_jsonl(cli.folder / f"held-out/{number}.jsonl", HELD_OUT[number::3])
+        train = {"data": "train.jsonl", "steps": 6, "batch_size": 6, "sequence_length": 48, "checkpoint": {"every": 3}}
+        cli.recipe(
+            model=SMALL_MODEL,
+            slice="cpu-1",
+            train=train | {"optimizer": {"learning_rate": 0.01}},
+            eval={"data": "held-out/*.jsonl", "every": 3, "batch_size": 3, "sequence_length": 80},
+            decode={"prompts": ["Document", "la la", ""], "max_new_tokens": 6, "temperature": 0.8},
+        )
+        cli("launch", "recipe.yaml", "--name", "one")
+        yield cli, cli.json("results", "one")
+
+
+def assert_same_results(actual, expected, first_step=1):
+    assert losses(actual) == pytest.approx(losses(expected)[first_step - 1 :], rel=1e-5)
+    for ours, theirs in zip(
+        actual["eval"], [row for row in expected["eval"] if row["step"] >= first_step], strict=True
+    ):
+        assert (ours["step"], ours["tokens"], ours["loss"]) == (
+            theirs["step"],
+            theirs["tokens"],
+            pytest.approx(theirs["loss"], rel=1e-5),
+        )
+    assert actual["decode"] == expected["decode"]
+
+
+def test_four_hosts_give_one_devices_results_and_two_go_on_from_their_checkpoint(small):
+    """There are fewer eval files than hosts, fewer rows than chips, and a last batch that is short."""
+    cli, expected = small
+    assert expected["eval"][0]["tokens"] == sum(len(text) + 1 for text in HELD_OUT)
+    four = (
+        "slice={type: cpu-4, chips_per_host: 2, count: 2}",
+        "train.accumulate=2",
+        "eval.batch_size=5",
+        "profile={start: 2, steps: 1}",
+    )
+    cli("launch", "recipe.yaml", "--name", "four", *(f"--set={change}" for change in four))
+    assert_same_results(cli.json("results", "four"), expected)
+    assert len(list(cli.folder.glob("runs/four/profiles/plugins/profile/*/host-*.xplane.pb"))) == 4
+
+    # The same run as a restart would find it: step 3 saved, and step 6 cut off before its mark.
+    two = ["slice={type: cpu-4, chips_per_host: 2}", "parallelism={sequence: 2, tensor: 2}"]
+    recipe = resolved(tpuctl.load_recipe(cli.folder / "recipe.yaml", two))
+    folder = RunFolder(place(cli.folder / "runs/two"))
+    folder.claim(
+        RunFolder(place(cli.folder / "runs/four")).record.model_copy(update={"recipe": recipe.as_data(), "hosts": 2})
+    )
+    shutil.copytree(cli.folder / "runs/four/checkpoints", cli.folder / "runs/two/checkpoints")
+    (folder.checkpoints[6].folder / COMMIT_MARK).delete()
+    LocalBackend().start(folder)
+    cli("wait", "two")
+    assert_same_results(cli.json("results", "two"), expected, first_step=4)
+    assert "Removing checkpoint 6: its save never finished" in cli("logs", "two").stdout
+    assert folder.checkpoints.steps() == {3: True, 6: True}
+
+
+def test_a_killed_run_resumes_with_identical_losses(small):
+    cli, _ = small
+    longer = [
+        "--set=train.steps=900",
+        "--set=train.checkpoint={every: 100, keep: 2}",
+        "--set=eval=null",
+        "--set=decode=null",
+    ]
+    cli("launch", "recipe.yaml", "--name", "calm", *longer)
+    cli("launch", "recipe.yaml", "--name", "killed", "--detach", *longer)
+    folder = RunFolder(place(cli.folder / "runs/killed"))
+    wait_for(folder.checkpoints.complete_steps, 120, "a checkpoint")
+    (program,) = psutil.Process(folder.attempt(0).start()["processes"][1][0]).children()
+    program.send_signal(signal.SIGKILL)
+    assert cli.json("wait", "killed")["attempts"] == 2
+    assert "Resuming from checkpoint" in cli("logs", "killed", "--attempt", "1").stdout
+    assert losses(cli.json("results", "killed")) == losses(cli.json("results", "calm"))
+    assert folder.checkpoints.steps() == {800: True, 900: True}
+
+
+def test_training_ends_with_its_epochs_and_the_steps_in_flight_change_nothing(small):
+    cli, _ = small
+    common = [
+        "--set=train.data.epochs=1",
+        "--set=train.optimizer.schedule=constant",
+        "--set=eval.every=null",
+        "--set=decode=null",
+    ]
+    cli("launch", "recipe.yaml", "--name", "epoch", "--set=train.steps=100", "--set=train.checkpoint.every=50", *common)
+    results = cli.json("results", "epoch")
+    last = len(results["train"])
+    assert sum(row["tokens"] for row in results["train"]) == sum(len(text) + 1 for text in TEXTS)
+    assert [row["step"] for row in cli.json("checkpoints", "epoch")["checkpoints"]] == [last]
+    cli(
+        "launch", "recipe.yaml", "--name", "exact", f"--set=train.steps={last}", "--set=train.checkpoint=false", *common
+    )
+    assert cli.json("results", "exact")["eval"][0]["loss"] == results["eval"][0]["loss"]
+    assert cli.json("checkpoints", "exact") == {"checkpoints": []}
+
+
+def test_a_loss_that_is_not_finite_fails_at_once_and_spoils_no_checkpoint(small):
+    cli, _ = small
+    wild = [
+        "--set=train.optimizer={name: sgd, learning_rate: 1e30, clip: 0}",
+        "--set=train.checkpoint.every=1",
+        "--set=eval=null",
+    ]
+    status = cli.json("launch", "recipe.yaml", "--name", "wild", *wild, status=1)
+    assert (status["state"], status["attempts"]) == ("failed", 1)
+    assert status["reason"].startswith(f"Step {status['step']} is not finite")
+    assert max(row["step"] for row in cli.json("checkpoints", "wild")["checkpoints"]) == status["step"] - 1
+
+
+def test_a_bad_row_on_one_host_is_the_cause_and_is_not_retried(small):
+    cli, _ = small
+    write_jsonl(cli.folder / "late.jsonl", [*["a"] * 1500, {"text": None}])
+    changes = ["slice={type: cpu-2, chips_per_host: 1}", "train.data=late.jsonl", "train.steps=500", "eval=null"]
+    result = cli("launch", "recipe.yaml", "--name", "late", *(f"--set={change}" for change in changes), status=1)
+    assert "late.jsonl:1501: the row has no" in result.stderr and "Traceback" not in result.stderr
+    assert cli.json("status", "late")["attempts"] == 1
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_training(small):
+    cli, _ = small
+    status = cli.json("launch", "recipe.yaml", "--name", "wordy", "--set=decode.max_new_tokens=8190", status=1)
+    assert (status["step"], status["reason"]) == (
+        0,
+        "decode.prompts[0] has 9 tokens; with 8190 new ones that is more than the model's 8192.",
+    )

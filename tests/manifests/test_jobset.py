@@ -1,0 +1,117 @@
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tpuctl
+from tpuctl.spec.recipe import Recipe
+
+# Every awkward kind of text at once.
+AWKWARD = 'it\'s $$5 $(HOME) "q" \\ a: b #c {{ 7*7 }} {% x %}\nsecond line\t\x7f\x85\u2028 é 😀'
+
+
+def rendered(*changes, recipe="gemma3-v5e8", name="run"):
+    recipe = tpuctl.load_recipe(recipe, changes) if isinstance(recipe, str) else recipe
+    # Read by another parser than the launcher's, and one of YAML 1.1, as Kubernetes' is.
+    return list(yaml.safe_load_all(tpuctl.render(recipe, name=name, image="example.com/w:1", output="gs://b/runs")))
+
+
+def job_of(jobset):
+    return jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
+
+
+def pod_of(jobset):
+    return job_of(jobset)["template"]["spec"]
+
+
+def env_of(jobset):
+    return {
+        entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in pod_of(jobset)["containers"][0]["env"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("slice_", "slices", "hosts", "chips", "accelerator", "topology"),
+    [
+        ("v5e-8", 1, 1, 8, "tpu-v5-lite-podslice", "2x4"),
+        ("{type: v5e-8, chips_per_host: 4}", 1, 2, 4, "tpu-v5-lite-podslice", "2x4"),
+        ("v6e-1", 1, 1, 1, "tpu-v6e-slice", "1x1"),
+        ("v4-128", 1, 16, 4, "tpu-v4-podslice", "4x4x4"),
+        ("{type: v6e-256, count: 4}", 4, 64, 4, "tpu-v6e-slice", "16x16"),
+    ],
+)
+def test_a_job_is_a_slice_and_a_pod_is_a_host(slice_, slices, hosts, chips, accelerator, topology):
+    _, jobset = rendered(f"slice={slice_}")
+    job, pod = job_of(jobset), pod_of(jobset)
+    assert (jobset["spec"]["replicatedJobs"][0]["replicas"], job["parallelism"], job["completions"]) == (
+        slices,
+        hosts,
+        hosts,
+    )
+    assert pod["containers"][0]["resources"] == {"limits": {"google.com/tpu": chips}}
+    assert pod["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": accelerator,
+        "cloud.google.com/gke-tpu-topology": topology,
+    }
+    assert pod["tolerations"] == [{"key": "google.com/tpu", "operator": "Exists", "effect": "NoSchedule"}]
+    exclusive = jobset["metadata"]["annotations"].get("alpha.jobset.sigs.k8s.io/exclusive-topology")
+    assert exclusive == ("cloud.google.com/gke-nodepool" if hosts > 1 else None)
+    assert env_of(jobset).get("MEGASCALE_NUM_SLICES") == (str(slices) if slices > 1 else None)
+    assert env_of(jobset)["JAX_PLATFORMS"].startswith("tpu")
+
+
+def test_pods_are_unprivileged_and_fail_as_a_whole():
+    _, jobset = rendered("cluster.restarts=7")
+    job, pod = job_of(jobset), pod_of(jobset)
+    assert pod["containers"][0]["securityContext"] == {"privileged": False, "allowPrivilegeEscalation": False}
+    assert "hostNetwork" not in pod
+    assert (job["backoffLimit"], pod["restartPolicy"], jobset["spec"]["failurePolicy"]["maxRestarts"]) == (
+        0,
+        "Never",
+        7,
+    )
+
+
+def test_emulated_devices_ask_for_no_tpu():
+    pod = pod_of(rendered("slice=cpu-4")[1])
+    assert not {"nodeSelector", "tolerations"} & pod.keys()
+    assert "resources" not in pod["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "selector"),
+    [
+        ("{capacity: on-demand}", {}),
+        ("{capacity: spot}", {"cloud.google.com/gke-spot": "true"}),
+        ("{capacity: flex-start}", {"cloud.google.com/gke-flex-start": "true"}),
+        ("{reservation: ours}", {"cloud.google.com/reservation-name": "ours"}),
+    ],
+)
+def test_only_the_capacity_asked_for_is_selected(cluster, selector):
+    chosen = pod_of(rendered(f"cluster={cluster}")[1])["nodeSelector"]
+    assert {label: value for label, value in chosen.items() if "gke-tpu" not in label} == selector
+
+
+def test_a_secret_is_a_reference_and_never_its_value(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret_value")
+    objects = rendered()
+    assert env_of(objects[1])["HF_TOKEN"] == {"secretKeyRef": {"name": "huggingface", "key": "token"}}
+    assert "hf_secret_value" not in json.dumps(objects)
+
+
+def test_a_timestamp_never_takes_a_pods_name_past_the_limit():
+    names = [rendered("slice=v5e-256", f"name={'n' * 45}{last}", name=None)[1]["metadata"]["name"] for last in "ab"]
+    assert [len(f"{name}-slice-0-63-xxxxx") for name in names] == [63, 63]
+    assert names[0] != names[1]
+
+
+@given(st.just(AWKWARD) | st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])))
+def test_users_text_stays_text(text):
+    recipe = Recipe(slice="v5e-8", image="mine:1", command=["echo", text], env={"NOTE": text})
+    config_map, jobset = rendered(recipe=recipe)
+    container = pod_of(jobset)["containers"][0]
+    assert (container["image"], container["command"]) == ("mine:1", ["echo", text.replace("$", "$$")])
+    assert env_of(jobset)["NOTE"] == text.replace("$", "$$")
+    assert json.loads(config_map["data"]["recipe.json"])["env"] == {"NOTE": text}

@@ -1,0 +1,126 @@
+"""What Transformers computes. It runs in an environment of its own, with PyTorch and without tpuctl.
+
+    python with_transformers.py JOBS.json ANSWERS.json
+
+Each job is `{"do": FUNCTION, …arguments}`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def load(folder, adapter=None):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **EAGER
+    )
+    assert not any(report.values()), report
+    if adapter:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+def greedy(model, ids, count, stop=True):
+    options = {} if stop else {"eos_token_id": None}
+    tensor = torch.tensor([ids])
+    output = model.generate(
+        tensor, attention_mask=torch.ones_like(tensor), max_new_tokens=count, do_sample=False, **options
+    )
+    new, ends = output[0, len(ids) :].tolist(), model.generation_config.eos_token_id
+    return new[:-1] if stop and new[-1] in (ends if isinstance(ends, list) else [ends]) else new
+
+
+def random_model(model_type, config, folder, tokens, prompts, new_tokens):
+    """Saves a model whose every parameter is random, with its logits and gradients on `tokens`."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **config), **EAGER
+    )
+    model.eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_plain_scale = ("norm" in name or "ln_" in name) and name.endswith("weight") and parameter.mean() > 0.5
+            parameter.normal_(float(is_plain_scale), 0.3 if parameter.ndim == 1 else 0.15)
+    model.save_pretrained(f"{folder}/model", max_shard_size="100KB")
+    inputs = torch.tensor(tokens)
+    output = model(inputs, labels=inputs)
+    output.loss.backward()
+    save_file({"logits": output.logits.detach()}, f"{folder}/logits.safetensors")
+    answer = {"loss": output.loss.item(), "greedy": [greedy(model, ids, new_tokens, stop=False) for ids in prompts]}
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+    model.save_pretrained(f"{folder}/gradients")
+    return answer
+
+
+def mxfp4_copy(source, folder, tokens):
+    """Saves a gpt-oss model with random MXFP4 experts, and gives its logits after Transformers' own unpacking."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    model, tensors = load(source), {}
+    for name, parameter in model.state_dict().items():
+        if not name.endswith(("gate_up_proj", "down_proj")):
+            tensors[name] = parameter
+            continue
+        experts, inputs, outputs = parameter.shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        parameter.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    Path(folder).mkdir()
+    save_file(tensors, f"{folder}/model.safetensors")
+    config = json.loads(Path(source, "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return model(torch.tensor(tokens)).logits.tolist()
+
+
+def logits(folder, tokens, adapter=None):
+    return load(folder, adapter)(torch.tensor(tokens)).logits.tolist()
+
+
+def parameter_count(model_type, config):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(model_type, **config)
+        ).num_parameters()
+
+
+def score(folder, documents, prompts, new_tokens, tokenizer=None, adapter=None):
+    """The mean loss over documents, each followed by EOS, and the greedy continuations of texts or chats."""
+    model, tokenizer = load(folder, adapter), transformers.AutoTokenizer.from_pretrained(tokenizer or folder)
+    total, count = 0.0, 0
+    for text in documents:
+        ids = torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]])
+        total += model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+        count += ids.shape[1] - 1
+    encoded = [
+        (tokenizer(p) if isinstance(p, str) else tokenizer.apply_chat_template(p, add_generation_prompt=True)).input_ids
+        for p in prompts
+    ]
+    continued = [greedy(model, ids, new_tokens) for ids in encoded]
+    return {
+        "loss": total / max(count, 1),
+        "tokens": count,
+        "greedy": continued,
+        "texts": tokenizer.batch_decode(continued),
+    }
+
+
+def chat_ids(folder, chats):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [tokenizer.apply_chat_template(chat).input_ids for chat in chats]
+
+
+if __name__ == "__main__":
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps([globals()[job.pop("do")](**job) for job in jobs]))

@@ -1,0 +1,73 @@
+"""Running `tpuctl` as a user does, and writing the files that it reads."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tpuctl.spec.errors import InputError
+
+REPOSITORY = Path(__file__).parents[1]
+SHARED = REPOSITORY.parent / "shared"
+TPUCTL = str(Path(sys.executable).with_name("tpuctl"))
+
+# A model that compiles and runs in a moment.
+SMALL_MODEL = {
+    "name": "tiny",
+    "dtype": "float32",
+    "overrides": {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "mlp_width": 64},
+}
+
+
+class Cli:
+    """Runs commands in a folder of its own, and on leaving stops the runs that it launched."""
+
+    def __init__(self, folder, env=None):
+        self.folder, self.env = Path(folder), {"XDG_CACHE_HOME": str(folder / ".cache"), **(env or {})}
+        self.env.setdefault("HF_HOME", os.environ.get("HF_HOME") or str(Path.home() / ".cache/huggingface"))
+        self._detached = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for url in self._detached:
+            self("stop", url, status=None)
+
+    def __call__(self, *arguments, status=0, timeout=300):
+        result = subprocess.run(
+            [TPUCTL, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.env,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        if arguments[0] == "launch" and "--detach" in arguments and result.returncode == 0:
+            self._detached.append(result.stderr.rpartition(" in ")[2].strip())
+        assert status is None or result.returncode == status, result.stdout + result.stderr
+        assert status != InputError.exit_status or "Traceback" not in result.stderr
+        return result
+
+    def popen(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [TPUCTL, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=self.folder, env=os.environ | self.env, start_new_session=True, **pipes)
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--json", status=status).stdout)
+
+    def recipe(self, file="recipe.yaml", **keys):
+        (self.folder / file).write_text(json.dumps(keys))
+        return file
+
+
+def write_jsonl(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+    return str(path)
+
+
+def losses(results):
+    return [row["loss"] for row in results["train"]]

@@ -1,0 +1,120 @@
+"""Tokenizers and chat templates."""
+
+import json
+
+import pytest
+import tokenizers
+
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.tasks import Prompt
+from tpuctl.store.documents import ChatDocument, TextDocument
+from tpuctl.store.model_source import ModelSource
+from tpuctl_workloads.data.encoder import Encoder
+from tpuctl_workloads.data.tokenizer import BytesTokenizer
+
+BOS, EOS = BytesTokenizer.bos, BytesTokenizer.eos
+CHAT = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Say Hello"},
+    {"role": "assistant", "content": "Hello again"},
+]
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def encoder_for(tokenizer="bytes", template=None, vocab_size=50_000):
+    return Encoder(
+        ModelSource(PRESETS["tiny"].changed(vocab_size=vocab_size), None, str(tokenizer), template and str(template))
+    )
+
+
+def counted_text(encoder, document):
+    tokens = encoder.document(document)
+    return encoder.tokenizer.decode(tokens.ids[tokens.counted].tolist())
+
+
+@pytest.fixture
+def saved_tokenizer(tmp_path):
+    def save(frame):
+        tokenizer = BytesTokenizer().as_hugging_face()
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            frame, special_tokens=[("<s>", BOS), ("</s>", EOS)]
+        )
+        tokenizer.enable_truncation(3)
+        tokenizer.enable_padding(pad_id=EOS, pad_token="</s>", length=20)
+        tokenizer.save(str(tmp_path / "tokenizer.json"))
+        settings = {
+            "bos_token": "<s>",
+            "eos_token": {"content": "</s>"},
+            "pad_token": "</s>",
+            "chat_template": PLAIN_TEMPLATE,
+        }
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        return tmp_path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("frame", "text", "start"),
+    [("$A", "abcd", []), ("<s> $A", "abcd", [BOS]), ("<s> $A", "<s>abcd", [BOS]), ("<s> $A </s>", "abcd", [BOS])],
+)
+def test_a_document_has_bos_only_if_the_tokenizer_adds_it_and_one_eos(saved_tokenizer, frame, text, start):
+    tokens = encoder_for(saved_tokenizer(frame)).document(TextDocument(text))
+    assert tokens.ids.tolist() == [*start, *b"abcd", EOS]
+    assert tokens.counted.all()
+
+
+def test_a_chat_has_one_bos_and_only_the_assistant_counts(saved_tokenizer):
+    encoder = encoder_for(saved_tokenizer("<s> $A"))
+    assert encoder.document(ChatDocument(CHAT)).ids.tolist().count(BOS) == 1
+    assert counted_text(encoder, ChatDocument(CHAT)) == "Hello</s>Hello again</s>"
+    assert encoder.prompt(Prompt(messages=CHAT[:1])) == [BOS, *b"user: Hi", EOS, *b"assistant: "]
+
+
+def test_the_bytes_tokenizer_and_its_hugging_face_form_agree(saved_tokenizer):
+    folder = saved_tokenizer("<s> $A")
+    (folder / "own.jinja").write_bytes(PLAIN_TEMPLATE.encode("utf-8-sig"))
+    for document in (ChatDocument(CHAT), TextDocument("é😀 and é", 2)):
+        ours, theirs = (
+            encoder_for(tokenizer, folder / "own.jinja").document(document) for tokenizer in ("bytes", folder)
+        )
+        assert (ours.ids.tolist(), ours.counted.tolist()) == (theirs.ids.tolist(), theirs.counted.tolist())
+
+
+def test_a_template_that_writes_the_last_turn_differently(saved_tokenizer):
+    folder = saved_tokenizer("$A")
+    thinking = "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{% generation %}{{ m.content }}{% endgeneration %}"
+    (folder / "chat_template.jinja").write_text(PLAIN_TEMPLATE.replace("{{ m.content }}", thinking))
+    assert counted_text(encoder_for(folder), ChatDocument(CHAT)) == "Hello</s><think></think>Hello again</s>"
+
+
+@pytest.mark.parametrize(
+    ("template", "says"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "must alternate"),
+        ("{% for %}", "line 1"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_templates_errors_are_explained(tmp_path, template, says):
+    (tmp_path / "chat.jinja").write_text(template)
+    with pytest.raises(InputError, match=says):
+        encoder_for(template=tmp_path / "chat.jinja").document(ChatDocument(CHAT))
+
+
+def test_a_token_beyond_the_models_rows_is_refused(saved_tokenizer):
+    with pytest.raises(InputError, match="token 257, and the model has only 257"):
+        encoder_for(saved_tokenizer("$A"), vocab_size=257).document(TextDocument("a"))
+
+
+@pytest.mark.slow
+def test_a_real_template_gives_transformers_tokens(smollm2, transformers):
+    (expected,) = transformers({"do": "chat_ids", "folder": smollm2, "chats": [CHAT]})
+    encoder = encoder_for(smollm2)
+    assert [encoder.document(ChatDocument(CHAT)).ids.tolist()] == expected
+    assert counted_text(encoder, ChatDocument(CHAT)) == "Hello<|im_end|>\nHello again<|im_end|>\n"

@@ -1,0 +1,122 @@
+"""Every family against Transformers, on random weights and on inputs longer than the window."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.reference.families import FAMILIES, NEW_TOKENS, PROMPTS, TOKENS
+from tests.workloads.parts import (
+    assert_close,
+    blueprint_for,
+    gradients_of,
+    layout_of,
+    load_model,
+    logits_of,
+    whole_rows,
+)
+from tpuctl.spec.hf_config import config_from_shape
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.tasks import Decode
+from tpuctl_workloads.decode.generator import Generator
+
+pytestmark = pytest.mark.slow
+
+LOGIT_TOLERANCE = 5e-5
+
+
+def reference_logits(saved):
+    return load_file(saved.folder / "logits.safetensors")["logits"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_loss_and_gradients_match(saved_models, family):
+    saved = saved_models[family]
+    blueprint, params = load_model(saved.weights)
+    np.testing.assert_allclose(
+        logits_of(blueprint, params, TOKENS), reference_logits(saved), rtol=0, atol=LOGIT_TOLERANCE
+    )
+    loss, gradients = gradients_of(blueprint, params, whole_rows(TOKENS))
+    assert loss == pytest.approx(saved.loss, rel=1e-5)
+    assert_close(gradients, load_model(saved.folder / "gradients")[1], 2e-5)
+
+
+SWITCHED_OFF = [
+    ("llama2", {"attention_bias": False}),
+    ("llama2", {"mlp_bias": False}),
+    ("llama2", {"tie_embeddings": True}),
+    ("llama2", {"norm_eps": 1e-4}),
+    ("llama3", {"rope_scaling": {}}),
+    ("llama3", {"rope_scaling": {"kind": "linear", "factor": 8}}),
+    ("llama3", {"rope_theta": 10_000}),
+    ("gemma", {"scale_embeddings": False}),
+    ("gemma", {"norm_offset": False}),
+    ("gemma", {"activation": "gelu"}),
+    ("gemma2", {"attention_soft_cap": 0}),
+    ("gemma2", {"logit_soft_cap": 0}),
+    ("gemma2", {"post_norms": False}),
+    ("gemma2", {"query_scalar": 0}),
+    ("gemma2", {"window_pattern": "GL"}),
+    ("gemma3", {"window": 0}),
+    ("gemma3", {"window": 9}),
+    ("gemma3", {"local_rope_theta": 0}),
+    ("gemma3", {"rope_scaling": {}}),
+    ("gemma3", {"qk_norm": False}),
+    ("qwen3", {"qk_norm": False}),
+    ("qwen3", {"rope_scaling.truncate": False}),
+    ("gpt2", {"positions": "rotary"}),
+    ("gpt2", {"norm": "rms"}),
+    ("gpt-oss", {"attention_sinks": False}),
+    ("gpt-oss", {"experts_per_token": 1}),
+    ("gpt-oss", {"expert_clamp": 100}),
+    ("gpt-oss", {"window": 0}),
+    ("gpt-oss", {"rope_scaling.kind": "none"}),
+    ("gpt-oss", {"rope_scaling.amplitude": 1}),
+]
+
+
+@pytest.mark.parametrize(("family", "change"), SWITCHED_OFF, ids=str)
+def test_the_comparison_notices_a_missing_feature(saved_models, family, change):
+    saved = saved_models[family]
+    blueprint, params = load_model(saved.weights)
+    shape, ((key, value),) = blueprint.config.shape, change.items()
+    if "." in key:
+        key, value = "rope_scaling", shape.rope_scaling.model_dump() | {key.partition(".")[2]: value}
+    without = blueprint_for(shape.changed(**{key: value}))
+    logits = logits_of(without, {name: params[name] for name in without.specs}, TOKENS)
+    assert np.abs(logits - reference_logits(saved)).max() > 4 * LOGIT_TOLERANCE
+
+
+DECODE_MESHES = {
+    "gemma3": {"data": 2, "tensor": 4},
+    "gpt-oss": {"expert": 2, "sequence": 2, "tensor": 2},
+    "gpt2": {"fsdp": 8},
+}
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma3-multimodal"])
+def test_cached_greedy_decoding_matches(saved_models, family):
+    saved = saved_models[family]
+    blueprint, params = load_model(saved.weights, layout_of(**DECODE_MESHES.get(family, {})))
+    generator = Generator(blueprint, Decode(prompts=["-"], max_new_tokens=NEW_TOKENS), len(PROMPTS), [-1], seed=0)
+    assert list(generator.generate(params, dict(enumerate(PROMPTS))).values()) == saved.greedy
+
+
+def test_mxfp4_experts_load(saved_models, transformers, tmp_path):
+    job = {"source": saved_models["gpt-oss"].weights, "folder": tmp_path / "packed", "tokens": TOKENS.tolist()}
+    (expected,) = transformers({"do": "mxfp4_copy", **job})
+    logits = logits_of(*load_model(tmp_path / "packed", layout_of(expert=2)), TOKENS)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=LOGIT_TOLERANCE)
+
+
+def test_gpt2s_real_weights_load(transformers):
+    tokens = [[40, 1842, 284, 1100, 3835, 546, 262, 5417, 13]]
+    (expected,) = transformers({"do": "logits", "folder": "openai-community/gpt2", "tokens": tokens})
+    blueprint, params = load_model("hf://openai-community/gpt2")
+    assert blueprint.config.shape == PRESETS["gpt2"]
+    np.testing.assert_allclose(logits_of(blueprint, params, np.array(tokens)), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_transformers_counts_the_presets_parameters_as_we_do(transformers):
+    configs = [config_from_shape(shape) for shape in PRESETS.values()]
+    counts = transformers(*({"do": "parameter_count", "model_type": c.pop("model_type"), "config": c} for c in configs))
+    assert dict(zip(PRESETS, counts, strict=True)) == {name: shape.parameters for name, shape in PRESETS.items()}

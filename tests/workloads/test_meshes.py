@@ -1,0 +1,196 @@
+"""Any mesh and any accumulation compute what one device does."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import Phase, assume, example, given, settings
+from hypothesis import strategies as st
+
+from tests.workloads.parts import (
+    assert_close,
+    blueprint_for,
+    gradients_of,
+    layout_of,
+    logits_of,
+    random_params,
+    whole_rows,
+)
+from tpuctl.spec.mesh import AXES
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.tasks import Decode, Lora
+from tpuctl_workloads.data.lanes import Batch
+from tpuctl_workloads.decode.generator import Generator
+from tpuctl_workloads.kernels import attention, vocabulary
+
+SIZES = {
+    "layers": 2,
+    "width": 24,
+    "heads": 8,
+    "kv_heads": 2,
+    "head_dim": 4,
+    "mlp_width": 20,
+    "vocab_size": 300,
+    "window": 5,
+}
+# Between them they have every switch that touches the mesh.
+SHAPES = {
+    "dense": PRESETS["gemma2-2b"].changed(**SIZES, qk_norm=True, attention_soft_cap=3, logit_soft_cap=4),
+    "experts": PRESETS["gpt-oss-20b"].changed(**SIZES, experts=8, experts_per_token=2),
+    "learned": PRESETS["gpt2"].changed(**SIZES | {"heads": 12, "kv_heads": 12}, max_positions=130),
+}
+
+
+def packed_rows(rows, length, only_last=None):
+    """Documents of random lengths that cross every shard's edge; some tokens do not count, and the ends are padding."""
+    generator = np.random.default_rng(0)
+    segments = 1 + np.cumsum(generator.random((rows, length)) < 6 / length, axis=1)
+    positions = np.array([np.arange(length) - np.searchsorted(row, row) for row in segments])
+    is_real = np.arange(length) < length - 2 * np.arange(rows)[:, None]
+    weights = is_real & (generator.random((rows, length)) < 0.7)
+    if only_last is not None:
+        weights = np.zeros_like(weights)
+        weights[0, length - only_last :] = True
+    tokens, targets = generator.integers(300, size=(2, rows, length))
+    return Batch(tokens, targets, positions, segments * is_real, weights)
+
+
+def result(model, layout, batch, accumulate=1):
+    blueprint = blueprint_for(SHAPES[model], layout)
+    return gradients_of(blueprint, random_params(blueprint), packed_rows(*batch), accumulate)
+
+
+@functools.cache
+def on_one_device(model, batch):
+    return result(model, layout_of(), batch)
+
+
+def assert_as_on_one_device(model, layout, batch, accumulate=1):
+    (loss, gradients), (expected_loss, expected) = result(model, layout, batch, accumulate), on_one_device(model, batch)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert_close(gradients, expected, 1e-5)
+
+
+meshes = st.lists(st.sampled_from([*AXES, "slices"]), min_size=2, max_size=3).map(
+    lambda doubled: {axis: 2 ** doubled.count(axis) for axis in doubled}
+)
+# Few tokens travel to the vocabulary's table; with many, the table travels to them.
+FEW, MANY, LAST_FIVE = (6, 21), (6, 70), (6, 64, 5)
+
+
+@pytest.mark.slow
+@settings(max_examples=10, phases=[Phase.explicit, Phase.generate])
+@given(st.sampled_from(list(SHAPES)), meshes, st.sampled_from([FEW, MANY]), st.sampled_from([1, 2, 3]))
+@example("dense", {"fsdp": 8}, FEW, 1)
+@example("dense", {"fsdp": 4, "tensor": 2}, MANY, 2)
+@example("dense", {"tensor": 8}, FEW, 1)
+@example("dense", {"sequence": 8}, FEW, 1)
+@example("dense", {"data": 2, "sequence": 4}, LAST_FIVE, 3)
+@example("experts", {"expert": 8}, FEW, 1)
+@example("experts", {"expert": 2, "sequence": 2, "tensor": 2}, MANY, 2)
+@example("learned", {"tensor": 3, "slices": 2}, FEW, 1)
+@example("learned", {"fsdp": 7}, FEW, 1)
+def test_loss_and_gradients_equal_the_one_device_result(model, axes, batch, accumulate):
+    shape = SHAPES[model]
+    assume(
+        shape.heads % (axes.get("tensor", 1) * axes.get("sequence", 1)) == 0 and (shape.experts or "expert" not in axes)
+    )
+    assert_as_on_one_device(model, layout_of(**axes), batch, accumulate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "axes"), [("dense", {"sequence": 2}), ("experts", {"expert": 2})])
+def test_the_tpu_kernels_compute_the_same_in_the_interpreter(model, axes):
+    assert_as_on_one_device(model, layout_of(tpu_kernels=True, **axes), (2, 70))
+
+
+def test_a_batch_with_no_counted_token_has_zero_loss_and_gradients():
+    loss, gradients = result("dense", layout_of(sequence=4), (2, 64, 0))
+    assert loss == 0
+    assert all(not gradient.any() for gradient in gradients.values())
+
+
+def test_chunks_of_the_loss_and_blocks_of_attention_change_nothing(monkeypatch):
+    on_one_device("dense", MANY)
+    monkeypatch.setattr(vocabulary, "LOSS_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(attention, "_XLA_QUERY_BLOCK", 16)
+    assert_as_on_one_device("dense", layout_of(fsdp=2), MANY)
+
+
+def test_a_packed_document_does_not_see_its_neighbour():
+    blueprint = blueprint_for(SHAPES["dense"])
+    params, documents = random_params(blueprint), np.random.default_rng(1).integers(300, size=(2, 11))
+    apart = whole_rows(documents)
+    packed = Batch(*(array.reshape(1, -1) for array in apart._replace(segments=apart.segments * [[1], [2]])))
+    logits = np.asarray(jax.nn.log_softmax(logits_of(blueprint, params, apart.tokens)))
+    expected = -np.take_along_axis(logits, apart.targets[..., None], -1).mean()
+    assert gradients_of(blueprint, params, packed)[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_same_seed_gives_the_same_weights_on_any_mesh():
+    def initial(layout, seed):
+        blueprint = blueprint_for(SHAPES["dense"].changed(layers=1), layout)
+        return jax.device_get(blueprint.random(["embedding", "layers.mlp.up.kernel"], seed))
+
+    expected = initial(layout_of(), 3)
+    assert_close(initial(layout_of(fsdp=4, tensor=2), 3), expected, 0)
+    assert not np.allclose(initial(layout_of(), 4)["embedding"], expected["embedding"])
+
+
+def test_every_matrix_is_split_over_all_of_a_slice():
+    blueprint = blueprint_for(PRESETS["gpt-oss-20b"], layout_of(fsdp=2, expert=2, tensor=2))
+    for spec in blueprint.specs.values():
+        if spec.kind == "matrix" and "router" not in spec.name:
+            assert math.prod(spec.sharding.shard_shape(spec.shape)) * 8 == math.prod(spec.shape), spec.name
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_decoder_has_the_parameters_that_the_shape_counts(name):
+    shape = PRESETS[name]
+    padding = (shape.padded_vocab_size - shape.vocab_size) * shape.width * (1 if shape.tie_embeddings else 2)
+    assert sum(math.prod(spec.shape) for spec in blueprint_for(shape).specs.values()) - padding == shape.parameters
+
+
+def test_an_adapter_is_its_merged_kernel_and_alone_gets_gradients():
+    lora = Lora(rank=3, alpha=6, targets=["value", "down"])
+    adapted = blueprint_for(SHAPES["dense"], layout_of(fsdp=2, tensor=2), lora=lora)
+    params, rows = random_params(adapted), packed_rows(*FEW)
+    loss, gradients = gradients_of(adapted, params, rows)
+    values = jax.device_get(params)
+    for projection in ("layers.attention.value", "layers.mlp.down"):
+        update = 2 * values.pop(f"{projection}.lora_a") @ values.pop(f"{projection}.lora_b")
+        values[f"{projection}.kernel"] = values[f"{projection}.kernel"] + update
+    expected_loss, of_kernels = gradients_of(blueprint_for(SHAPES["dense"]), values, rows)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert len(gradients) == 4
+    through_kernel = 2 * np.swapaxes(params["layers.mlp.down.lora_a"], 1, 2) @ of_kernels["layers.mlp.down.kernel"]
+    np.testing.assert_allclose(gradients["layers.mlp.down.lora_b"], through_kernel, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_sampled_text_depends_on_the_seed_but_not_on_the_mesh_or_the_batch():
+    def sample(layout, prompts, seed=0, stops=(-1,)):
+        blueprint = blueprint_for(SHAPES["dense"], layout)
+        task = Decode(prompts=["-"], max_new_tokens=40, temperature=1.5)
+        return Generator(blueprint, task, len(prompts), stops, seed).generate(random_params(blueprint), prompts)
+
+    prompts = {0: [1, 2, 3], 1: [1, 2, 3], 2: list(range(20))}
+    together = sample(layout_of(fsdp=4, tensor=2), prompts)
+    assert together[0] != together[1]
+    assert max(map(max, together.values())) < SHAPES["dense"].vocab_size
+    stop = together[1][35]
+    assert sample(layout_of(), {1: prompts[1]}, stops=[stop])[1] == together[1][: together[1].index(stop)]
+    assert sample(layout_of(), {1: prompts[1]}, seed=1)[1] != together[1]
+
+
+def test_bfloat16_stays_close_to_float32():
+    blueprint = blueprint_for(SHAPES["dense"], layout_of(fsdp=2), dtype="bfloat16")
+    (loss, gradients), (exact_loss, exact) = (
+        gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW)),
+        on_one_device("dense", FEW),
+    )
+    assert loss != exact_loss
+    assert loss == pytest.approx(exact_loss, rel=5e-3)
+    assert_close(gradients, exact, 0.1)

@@ -1,0 +1,144 @@
+"""Weights in and out."""
+
+import json
+import shutil
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.reference.families import FAMILIES, TOKENS
+from tests.workloads.parts import assert_close, blueprint_for, layout_of, load_model, logits_of, random_params
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.tasks import Lora
+from tpuctl.store.checkpoints import CheckpointMeta, Checkpoints
+from tpuctl.store.model_files import ModelFiles
+from tpuctl.store.places import place
+from tpuctl_workloads.models.blueprint import FLOAT32
+from tpuctl_workloads.weights.checkpointing import Saver
+from tpuctl_workloads.weights.export import export_adapter, export_model
+from tpuctl_workloads.weights.initial import base_params
+
+SMALL = PRESETS["tiny"].changed(vocab_size=384)
+
+
+def save(folder, blueprint, params, **meta):
+    checkpoints, config = Checkpoints(place(folder)), blueprint.config
+    saver = Saver(checkpoints, keep=1)
+    meta = CheckpointMeta(step=1, shape=config.shape, lora=config.lora, **{"seed": 0, "tokenizer": "bytes"} | meta)
+    saver.save(meta, {name: params[name] for name in blueprint.trainable}, ())
+    saver.wait()
+    return checkpoints[1]
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder, blueprint = tmp_path_factory.mktemp("exported"), blueprint_for(SMALL)
+    params = random_params(blueprint)
+    export_model(save(folder / "checkpoints", blueprint, params), folder / "model", FLOAT32)
+    return folder / "model", jax.device_get(params)
+
+
+@pytest.mark.slow
+def test_transformers_gives_our_logits_for_every_familys_export_and_adapter(saved_models, transformers, tmp_path):
+    jobs, expected = [], []
+    for family in (name for name in FAMILIES if name != "gemma3-multimodal"):
+        base, folder = saved_models[family].weights, tmp_path / family
+        # New random weights, so that nothing can pass by being copied from the base.
+        blueprint = blueprint_for(ModelFiles(base).shape(), layout_of(fsdp=2, tensor=2))
+        params = random_params(blueprint)
+        export_model(save(folder / "full", blueprint, params), folder / "model", FLOAT32, shard_bytes=100_000)
+        assert len(list((folder / "model").glob("*.safetensors"))) > 1
+        jobs.append({"folder": folder / "model"})
+        expected.append(logits_of(blueprint, params, TOKENS))
+        if family in ("gemma3", "gpt2", "gpt-oss"):
+            adapted = blueprint.changed(lora=Lora(rank=2, alpha=3))
+            params = random_params(adapted) | load_model(base, blueprint.config.layout)[1]
+            checkpoint = save(folder / "lora", adapted, params, base_weights=base)
+            export_model(checkpoint, folder / "merged", FLOAT32)
+            export_adapter(checkpoint, folder / "adapter", FLOAT32)
+            jobs += [{"folder": folder / "merged"}, {"folder": base, "adapter": folder / "adapter"}]
+            expected += [logits_of(adapted, params, TOKENS)] * 2
+    answers = transformers(*(job | {"do": "logits", "tokens": TOKENS.tolist()} for job in jobs))
+    for job, theirs, ours in zip(jobs, answers, expected, strict=True):
+        np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4, err_msg=str(job))
+
+
+def test_weights_load_from_a_bucket_onto_any_mesh(exported, bucket):
+    folder, params = exported
+    for file in folder.iterdir():
+        (place(bucket) / f"model/{file.name}").upload(file)
+    assert_close(jax.device_get(load_model(f"{bucket}/model", layout_of(fsdp=4, tensor=2))[1]), params, 0)
+
+
+def test_an_adapters_checkpoint_starts_a_run_merged_and_with_fewer_layers(tmp_path):
+    adapted = blueprint_for(SMALL, layout_of(fsdp=2), lora=Lora(rank=2))
+    params = random_params(adapted) | adapted.random(adapted.base, seed=5)
+    checkpoint = save(tmp_path / "lora", adapted, params, seed=5)
+    export_model(checkpoint, tmp_path / "merged", FLOAT32)
+    shallow = blueprint_for(SMALL.changed(layers=1), layout_of(tensor=4))
+    restored = jax.device_get(base_params(shallow, checkpoint.folder.url, 0, FLOAT32))
+    assert_close(
+        restored,
+        jax.device_get(base_params(shallow, str(tmp_path / "merged"), 0, FLOAT32))
+        | {"embedding": restored["embedding"]},
+        1e-6,
+    )
+    kernel, lora_a, lora_b = (np.asarray(params[f"layers.mlp.up.{name}"])[0] for name in ("kernel", "lora_a", "lora_b"))
+    np.testing.assert_allclose(restored["layers.mlp.up.kernel"], [kernel + lora_a @ lora_b], atol=1e-6)
+
+
+def test_loading_and_exporting_hold_a_small_part_of_the_model_at_a_time(tmp_path):
+    blueprint = blueprint_for(SMALL.changed(layers=32, mlp_width=256), layout_of(fsdp=8))
+    checkpoint, model_bytes = (
+        save(tmp_path / "saved", blueprint, random_params(blueprint)),
+        4 * blueprint.config.shape.parameters,
+    )
+    tracemalloc.start()
+    export_model(checkpoint, tmp_path / "model", jnp.dtype("bfloat16"), shard_bytes=2**19)
+    exporting = tracemalloc.get_traced_memory()[1]
+    tracemalloc.reset_peak()
+    params = base_params(blueprint, str(tmp_path / "model"), 0, FLOAT32)
+    kept, loading = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(params) == len(blueprint.specs)
+    assert exporting < model_bytes / 8
+    assert loading - kept < model_bytes / 3
+
+
+def cut_short(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+
+
+def lfs_pointer(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+
+
+def without_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: value for name, value in tensors.items() if "1.mlp.up" not in name}, folder / "model.safetensors")
+
+
+def another_config(folder):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"vocab_size": 300})
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        (cut_short, "cut short"),
+        (lfs_pointer, "git lfs pull"),
+        (without_a_tensor, "no tensor layers.1.mlp.up_proj.weight"),
+        (another_config, r"has shape \(384, 128\), and the model needs \(300, 128\)"),
+    ],
+)
+def test_damaged_weights_are_named(exported, tmp_path, damage, says):
+    damage(folder := shutil.copytree(exported[0], tmp_path / "model"))
+    with pytest.raises(InputError, match=says):
+        load_model(folder)
