@@ -32,7 +32,10 @@ def is_dead(process):
 
 
 def test_every_host_gets_its_place_and_its_text_unchanged(cli):
-    code = "import os, sys; print(os.environ['TPUCTL_HOST_IN_SLICE'], sys.argv[1] == os.environ['NOTE'], ascii(sys.argv[1]))"
+    code = (
+        "import os, sys; "
+        "print(os.environ['TPUCTL_HOST_IN_SLICE'], sys.argv[1] == os.environ['NOTE'], ascii(sys.argv[1]))"
+    )
     cli("launch", python(cli, code, AWKWARD, slice=TWO_HOSTS, env={"NOTE": AWKWARD}), "--name", "own")
     assert sorted(cli("logs", "own").stdout.splitlines()) == [
         f"[host {host}] {host} True {AWKWARD!a}" for host in range(2)

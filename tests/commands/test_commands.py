@@ -71,7 +71,10 @@ def test_a_folder_of_other_files_is_not_taken_for_a_run(cli):
 
 @pytest.mark.parametrize("arguments", [["render", "gemma3-v5e8"], ["validate", "quickstart"], ["list"], ["--help"]])
 def test_light_commands_import_no_heavy_library(tmp_path, arguments):
-    program = f"import sys; from tpuctl.commands.main import main; main({arguments}, standalone_mode=False); print(*sys.modules)"
+    program = (
+        f"import sys; from tpuctl.commands.main import main; "
+        f"main({arguments}, standalone_mode=False); print(*sys.modules)"
+    )
     output = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout

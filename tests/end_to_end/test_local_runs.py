@@ -51,7 +51,13 @@ def test_the_quickstart_learns_and_every_command_reads_it(cli):
     cli("export", "./copy", "exported", "--step", "200")
     assert "not empty" in cli("export", "./copy", "exported", status=2).stderr
     for weights in ("exported", "run:quickstart@200"):
-        again = ("train=null", "profile=null", "eval={every: null, sequence_length: 128}", f"model.weights={weights}", "slice=cpu-1")
+        again = (
+            "train=null",
+            "profile=null",
+            "eval={every: null, sequence_length: 128}",
+            f"model.weights={weights}",
+            "slice=cpu-1",
+        )
         rerun = tpuctl.open_run(
             cli.json("launch", "quickstart", "--name", weights[:3], *(f"--set={c}" for c in again))["folder"]
         ).results()

@@ -17,8 +17,14 @@ def event(kind, start, length):
 
 
 def op(number, name, source):
-    stats = f'stats {{ metadata_id: 1 uint64_value: 1 }} stats {{ metadata_id: 2 uint64_value: {number} }} stats {{ metadata_id: 3 str_value: "{source}" }}'
-    return f'event_metadata {{ key: {number} value {{ id: {number} name: "%{name} = f32[] op()" display_name: "{name}" {stats} }} }}'
+    stats = (
+        f"stats {{ metadata_id: 1 uint64_value: 1 }} stats {{ metadata_id: 2 uint64_value: {number} }} "
+        f'stats {{ metadata_id: 3 str_value: "{source}" }}'
+    )
+    return (
+        f'event_metadata {{ key: {number} value {{ id: {number} name: "%{name} = f32[] op()" display_name: "{name}" {stats} }} '
+        f"}}"
+    )
 
 
 def tpu_plane(index):

@@ -153,7 +153,10 @@ def test_a_short_form_replaces_the_whole_section(write):
 
 
 def test_text_stays_as_it_was_typed(write):
-    text = "env: {A: false, B: 010, C: 1.10, D: no, E: 2026-01-02, F: , G: 'a: b #c'}\ndecode: {prompts: [42, yes, true]}\n"
+    text = (
+        "env: {A: false, B: 010, C: 1.10, D: no, E: 2026-01-02, F: , G: 'a: b #c'}\n"
+        "decode: {prompts: [42, yes, true]}\n"
+    )
     recipe = load(write(BASE + text), ["env.H=--a=1 --b={2}", "train.optimizer.learning_rate=3e-4"])
     assert list(recipe.env.values()) == ["false", "010", "1.10", "no", "2026-01-02", "", "a: b #c", "--a=1 --b={2}"]
     assert [prompt.text for prompt in recipe.decode.prompts] == ["42", "yes", "true"]

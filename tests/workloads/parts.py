@@ -16,6 +16,9 @@ from tpuctl_workloads.models.config import DecoderConfig
 from tpuctl_workloads.train.step import loss_and_gradients
 from tpuctl_workloads.weights.hf_import import load_hf_params
 
+# These programs run for milliseconds, and optimising their machine code would take most of the tests' time.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 def layout_of(slices=1, tpu_kernels=False, **axes):
     devices = jax.devices()[: slices * int(np.prod([1, *axes.values()]))]

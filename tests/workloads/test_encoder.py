@@ -88,7 +88,10 @@ def test_the_bytes_tokenizer_and_its_hugging_face_form_agree(saved_tokenizer):
 
 def test_a_template_that_writes_the_last_turn_differently(saved_tokenizer):
     folder = saved_tokenizer("$A")
-    thinking = "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{% generation %}{{ m.content }}{% endgeneration %}"
+    thinking = (
+        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}"
+        "{% generation %}{{ m.content }}{% endgeneration %}"
+    )
     (folder / "chat_template.jinja").write_text(PLAIN_TEMPLATE.replace("{{ m.content }}", thinking))
     assert counted_text(encoder_for(folder), ChatDocument(CHAT)) == "Hello</s><think></think>Hello again</s>"
 

@@ -69,17 +69,17 @@ class Run:
         if status.has_ended and status.state != "lost":
             return status
         backend = backend_named(folder.record.backend)
-        backend.observe(folder)  # If it is out of reach, that is the answer, and the folder stays as it was.
+        seen = backend.observe(folder)  # If it is out of reach, that is the answer, and the folder stays as it was.
         if status.state != "lost":
             folder.request_stop()
             with contextlib.suppress(Unreachable):
-                if self.recipe.get("command"):
+                if self._has_pod_logs:
                     keep_backend_logs(folder)
         backend.stop(folder)
-        status = self.status()
-        if status.state == "stopped":
-            folder.last_attempt().end(Ending(state="stopped"))
-        return status
+        if self.status().state == "stopped":
+            # A user's own command leaves no trace of its attempts in the folder.
+            folder.attempt(max(seen.attempt, folder.last_attempt().number)).end(Ending(state="stopped"))
+        return self.status()
 
     def logs(
         self, *, follow: bool = False, tail: int | None = None, attempt: int | None = None, host: int | None = None

@@ -1,0 +1,52 @@
+VENV := .venv
+BIN := $(VENV)/bin
+# `python3.12` on PATH may be a pyenv shim that does not run, so each candidate is tried.
+CANDIDATES = python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) python3.13 python3
+PYTHON ?= $(shell for python in $(CANDIDATES); do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
+COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
+
+.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark
+
+demo: install
+	$(BIN)/tpuctl launch recipes/quickstart.yaml
+
+install: $(VENV)/installed
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "tpuctl needs Python 3.12 or later. Install it, or run: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q uv
+
+# Every extra; the pins' markers leave out what this platform does not have.
+$(VENV)/installed: pyproject.toml requirements-dev.txt | $(BIN)/uv
+	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint
+	$(BIN)/pytest
+
+test-quick: install
+	$(BIN)/pytest -m "not slow and not cluster"
+
+test-cluster: install
+	$(BIN)/pytest -m cluster
+
+test-tpu-compile: install
+	$(BIN)/pytest -m tpu_compile -rP
+
+benchmark: install
+	$(BIN)/python benchmarks/render_against_xpk.py
+
+docs: install
+	$(BIN)/python docs/write_reference.py
+
+pin: | $(BIN)/uv
+	$(COMPILE) --universal --all-extras --group dev -o requirements-dev.txt
+	$(COMPILE) --python-platform x86_64-manylinux_2_36 --extra tpu -c requirements-dev.txt -o workloads/requirements.txt
