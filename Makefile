@@ -21,6 +21,7 @@ $(BIN)/uv:
 # Every extra; the pins' markers leave out what this platform does not have.
 $(VENV)/installed: pyproject.toml requirements-dev.txt | $(BIN)/uv
 	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	$(BIN)/python -m compileall -q cli workloads
 	touch $@
 
 lint: install

@@ -1,6 +1,7 @@
 """Times `tpuctl render` beside XPK's dry run, for the same slice.
 
-XPK is installed into an environment of its own. Both run in a network namespace with no route out, so this needs Linux.
+Each is installed into an environment of its own, with its bytecode compiled, as pip would. Both run in a network
+namespace with no route out, so this needs Linux.
 """
 
 import os
@@ -21,11 +22,12 @@ XPK_DRY_RUN = (
 RENDER = "render gemma3-v5e8 --name w --set slice.chips_per_host=4 --image example.com/i:1 --output gs://b/runs"
 
 
-def install_xpk(folder: Path) -> Path:
+def install(folder: Path, package: str) -> Path:
     uv = [sys.executable, "-m", "uv", "-q"]
     subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
-    subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", folder / "bin/python", XPK], check=True)
-    return folder / "bin/xpk"
+    options = ["--compile-bytecode", "--refresh-package", "tpuctl", "--python", str(folder / "bin/python")]
+    subprocess.run([*uv, "pip", "install", *options, package], check=True)
+    return folder / "bin" / folder.name
 
 
 def run(program: Path, arguments: str, home: Path) -> tuple[float, str]:
@@ -39,9 +41,9 @@ def run(program: Path, arguments: str, home: Path) -> tuple[float, str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        xpk = install_xpk(home / "xpk")
+        xpk, tpuctl = install(home / "xpk", XPK), install(home / "tpuctl", str(Path(__file__).resolve().parents[1]))
         run(xpk, "config set send-telemetry false", home)
-        commands = {"xpk": (xpk, XPK_DRY_RUN), "tpuctl": (Path(sys.executable).with_name("tpuctl"), RENDER)}
+        commands = {"xpk": (xpk, XPK_DRY_RUN), "tpuctl": (tpuctl, RENDER)}
         for name, command in commands.items():
             if "kind: JobSet" not in run(*command, home)[1]:  # This also warms the caches.
                 sys.exit(f"{name} printed no JobSet.")

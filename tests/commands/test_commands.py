@@ -41,6 +41,8 @@ def test_validate_reports_keys_and_files_together(cli):
         (["launch", "quickstart", "--set", "secrets.ABSENT_KEY=a/b"], "lacks ABSENT_KEY"),
         (["launch", "quickstart", "--set", "train.data=absent.jsonl"], "No data file"),
         (["launch", "quickstart", "--set", "model.weights=run:nothing"], "no run `nothing`"),
+        (["launch", "quickstart", "--set", "decode.prompts=[{messages: [{role: user, content: Hi}]}]"], "a template"),
+        (["launch", "quickstart", "--set", "model.chat_template=absent.jinja"], "no file"),
         (["launch", "quickstart", "--set", "steps"], "key=value"),
         (["launch", "quickstart", "--output", "s3://bucket"], "gs://"),
         (["launch", "quikstart"], "`quickstart`"),

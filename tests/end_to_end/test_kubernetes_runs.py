@@ -166,3 +166,5 @@ def test_rendered_manifests_run_through_kubectl_and_stop_reaches_the_workload(cl
     assert cli.json("stop", "applied")["state"] == "stopped"
     assert "Saved checkpoint 400" in cli("logs", "applied").stdout
     assert 200 not in [row["step"] for row in cli.json("checkpoints", "applied")["checkpoints"]]
+    assert cli.json("export", "applied", "model")["step"] >= 400
+    assert (cli.folder / "model/model.safetensors").exists()

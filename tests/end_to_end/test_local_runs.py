@@ -167,17 +167,15 @@ def test_training_ends_with_its_epochs_and_the_steps_in_flight_change_nothing(sm
     assert cli.json("checkpoints", "exact") == {"checkpoints": []}
 
 
-def test_a_loss_that_is_not_finite_fails_at_once_and_spoils_no_checkpoint(small):
+@pytest.mark.parametrize(("name", "decay", "saved"), [("loss", 0, [1]), ("overflow", 1e10, [])])
+def test_a_step_that_is_not_finite_fails_at_once_and_is_not_saved(small, name, decay, saved):
     cli, _ = small
-    wild = [
-        "--set=train.optimizer={name: sgd, learning_rate: 1e30, clip: 0}",
-        "--set=train.checkpoint.every=1",
-        "--set=eval=null",
-    ]
-    status = cli.json("launch", "recipe.yaml", "--name", "wild", *wild, status=1)
+    optimizer = f"train.optimizer={{name: sgd, learning_rate: 1e30, clip: 0, weight_decay: {decay}}}"
+    changes = [optimizer, "train.checkpoint.every=1", "eval=null"]
+    status = cli.json("launch", "recipe.yaml", "--name", name, *(f"--set={change}" for change in changes), status=1)
     assert (status["state"], status["attempts"]) == ("failed", 1)
-    assert status["reason"].startswith(f"Step {status['step']} is not finite")
-    assert max(row["step"] for row in cli.json("checkpoints", "wild")["checkpoints"]) == status["step"] - 1
+    assert status["reason"].startswith(f"Step {len(saved) + 1} is not finite") and name in status["reason"]
+    assert [row["step"] for row in cli.json("checkpoints", name)["checkpoints"]] == saved
 
 
 def test_a_bad_row_on_one_host_is_the_cause_and_is_not_retried(small):

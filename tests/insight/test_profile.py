@@ -21,10 +21,8 @@ def op(number, name, source):
         f"stats {{ metadata_id: 1 uint64_value: 1 }} stats {{ metadata_id: 2 uint64_value: {number} }} "
         f'stats {{ metadata_id: 3 str_value: "{source}" }}'
     )
-    return (
-        f'event_metadata {{ key: {number} value {{ id: {number} name: "%{name} = f32[] op()" display_name: "{name}" {stats} }} '
-        f"}}"
-    )
+    names = f'name: "%{name} = f32[] op()" display_name: "{name}"'
+    return f"event_metadata {{ key: {number} value {{ id: {number} {names} {stats} }} }}"
 
 
 def tpu_plane(index):

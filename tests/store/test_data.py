@@ -101,6 +101,7 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, monkeypatch, name, row, s
         ("a.jsonl", b"\r\n\r\n", "has no rows"),
         ("a.jsonl", JSONL.encode("utf-16"), "Save the file as UTF-8"),
         ("a.json", b'[\n{"text": "a"}\n]', "jq -c"),
+        ("a.txt", b"one\rtwo\r", "line ends"),
         ("a.csv", b"text\na\n", "no format"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not valid gzip"),
         ("a.parquet", JSONL.encode(), "not valid Parquet"),

@@ -23,7 +23,7 @@ def test_other_devices_than_the_recipe_names_are_refused(found):
     ("error", "code"),
     [
         (InputError("bad row"), 65),
-        (NotFiniteError(3, float("nan"), 1), 67),
+        (NotFiniteError(3, "loss nan"), 67),
         (WrongDevicesError("no TPU"), 68),
         (StoreError("the bucket is away"), 1),
         (RuntimeError("UNAVAILABLE: connection closed by peer"), 1),

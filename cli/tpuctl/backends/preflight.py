@@ -12,8 +12,8 @@ from tpuctl.spec.locations import BYTES, RUN, is_local
 from tpuctl.spec.recipe import Model, Recipe
 from tpuctl.spec.tasks import Corpus
 from tpuctl.store.data_files import find_data_files
-from tpuctl.store.documents import first_documents
-from tpuctl.store.model_files import HubUnavailable, ModelFiles
+from tpuctl.store.documents import ChatDocument, first_documents
+from tpuctl.store.model_files import HubUnavailable, ModelFiles, read_template
 from tpuctl.store.model_source import ModelSource, resolve_model
 from tpuctl.store.output import Output
 from tpuctl.store.places import StoreError, place
@@ -35,10 +35,12 @@ def check_files(
 ) -> list[Problem]:
     """Without an `output`, only this machine's files are looked at."""
     preflight = _Preflight(recipe, broken, output, runs_elsewhere)
+    holds_chats = [
+        preflight.attempt(key, corpus.path, partial(_holds_chats, corpus)) for key, corpus in recipe.corpora.items()
+    ]
+    has_chats = any(holds_chats) or any(prompt.messages for prompt in (recipe.decode.prompts if recipe.decode else []))
     if recipe.model and not recipe.command and not any(key[:1] == ("model",) for key in broken):
-        preflight.check_model(recipe.model)
-    for key, corpus in recipe.corpora.items():
-        preflight.attempt(key, corpus.path, partial(_check_corpus, corpus))
+        preflight.check_model(recipe.model, has_chats)
     return preflight.problems
 
 
@@ -50,18 +52,23 @@ class _Preflight:
     runs_elsewhere: bool
     problems: list[Problem] = field(default_factory=list)
 
-    def check_model(self, model: Model) -> None:
+    def check_model(self, model: Model, has_chats: bool) -> None:
         def look_at_weights() -> ModelSource:
             return resolve_model(with_checkpoint_found(model, self.output) if self.output else model)
 
-        tokenizer = model.tokenizer
-        if source := self.attempt(("model", "weights"), model.weights, look_at_weights):
+        # Unknown, where only weights that cannot be looked at would tell.
+        tokenizer, template = model.tokenizer or (None if model.weights else BYTES), model.chat_template
+        source = self.attempt(("model", "weights"), model.weights, look_at_weights)
+        if source:
             self.problems += find_problems(self.recipe, self.broken, source.shape)
-            tokenizer = source.tokenizer
-        if self.recipe.reads_text and tokenizer and tokenizer != BYTES:
-            self.attempt(("model", "tokenizer"), tokenizer, ModelFiles(tokenizer).tokenizer_file)
-        if template := model.chat_template:
-            self.attempt(("model", "chat_template"), template, partial(_check_file, template))
+            tokenizer, template = source.tokenizer, source.chat_template
+        needs_own_template = has_chats and not template and bool(source or not model.weights)
+        if tokenizer == BYTES and needs_own_template:
+            self.problems.append(Problem(("model", "chat_template"), *_no_template(BYTES)))
+        elif tokenizer and tokenizer != BYTES and self.recipe.reads_text:
+            self.attempt(("model", "tokenizer"), tokenizer, partial(_check_tokenizer, tokenizer, needs_own_template))
+        if template:
+            self.attempt(("model", "chat_template"), template, partial(read_template, place(template)))
 
     def attempt[T](self, key: Key, location: str | None, check: Callable[[], T]) -> T | None:
         is_broken = any(overlap(key, other) for other in self.broken if other)
@@ -83,13 +90,21 @@ class _Preflight:
         return self.runs_elsewhere and isinstance(error, HubUnavailable | StoreError)
 
 
-def _check_file(location: str) -> None:
-    if not place(location).exists():
-        raise InputError(f"There is no file {location}.", "Check the path.")
+def _no_template(tokenizer: str) -> tuple[str, str]:
+    return f"chats need a template, and the tokenizer {tokenizer} has none.", "Set `model.chat_template`."
 
 
-def _check_corpus(corpus: Corpus) -> None:
+def _check_tokenizer(location: str, needs_template: bool) -> None:
+    files = ModelFiles(location)
+    files.tokenizer_file()
+    if needs_template and not files.chat_template():
+        raise InputError(*_no_template(location))
+
+
+def _holds_chats(corpus: Corpus) -> bool:
+    """Reads the first rows of some of the files, and raises if one of them is bad."""
     files = find_data_files(corpus)
     sample = files[:: -(-len(files) // _FILES_SAMPLED)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda file: first_documents(file, corpus, _ROWS_SAMPLED), sample))
+        samples = list(pool.map(lambda file: first_documents(file, corpus, _ROWS_SAMPLED), sample))
+    return any(isinstance(document, ChatDocument) for documents in samples for document in documents)

@@ -1,6 +1,7 @@
 """The entry point, and the one place that turns an error into a message and an exit status."""
 
 import importlib
+import io
 import logging
 import sys
 from typing import Any
@@ -70,6 +71,8 @@ def main() -> None:
     RECIPE is a path or a shipped recipe's name. RUN is a name, a unique prefix, `latest`,
     or a run folder's path or URL.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Generated text may be beyond the terminal's encoding.
     logger = logging.getLogger("tpuctl")
     logger.handlers, logger.propagate = [_ToStderr()], False
     logger.setLevel(logging.INFO)

@@ -3,10 +3,12 @@
 import functools
 import json
 import re
-from importlib import resources
 from typing import Any
 
 import jinja2
+import tpuctl_templates
+
+from tpuctl import __version__
 
 # Valid in a JSON string, but a line break or forbidden in YAML. Escaping all of Unicode would not do: Kubernetes'
 # YAML parser refuses the surrogate pairs that JSON writes for characters beyond U+FFFF.
@@ -20,7 +22,8 @@ def quoted(value: Any) -> str:
 @functools.cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(str(resources.files("tpuctl_templates"))),
+        loader=jinja2.FileSystemLoader(tpuctl_templates.__path__),
+        bytecode_cache=jinja2.FileSystemBytecodeCache(pattern=f"tpuctl-{__version__}-%s.cache"),
         finalize=quoted,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

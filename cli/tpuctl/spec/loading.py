@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
+
+import tpuctl_recipes
 
 from tpuctl.spec import locations
 from tpuctl.spec.checks import find_problems
@@ -23,7 +24,7 @@ type FileCheck = Callable[[Recipe, list[Key]], list[Problem]]
 
 
 def shipped_recipes() -> dict[str, Path]:
-    folder = Path(str(resources.files("tpuctl_recipes")))
+    folder = Path(tpuctl_recipes.__file__).parent
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

@@ -46,6 +46,8 @@ def parse_document(row: Row, corpus: Corpus) -> Document:
         line = row.content.decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError as error:
         raise row.error(f"byte {error.start + 1} is not UTF-8.", "Save the file as UTF-8.") from None
+    if "\r" in line:
+        raise row.error("the line holds a carriage return on its own.", "Save the file with Unix or Windows line ends.")
     if row.file.format == "text":
         return TextDocument(line)
     one_object = "JSON Lines has one whole object on each line; `jq -c '.[]'` makes that from a JSON array."

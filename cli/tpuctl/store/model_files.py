@@ -116,6 +116,15 @@ class ModelFiles:
             raise InputError(f"{self.location} has no {TOKENIZER}.", fix)
         return file
 
+    def chat_template(self) -> str | None:
+        if file := self.get("chat_template.jinja"):
+            return read_template(file)
+        documents = map(self.json, ("tokenizer_config.json", "chat_template.json"))
+        template = next((document["chat_template"] for document in documents if document.get("chat_template")), None)
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
     @contextlib.contextmanager
     def _asking_hub(self) -> Iterator[None]:
         """Explains the hub's errors, and passes over a file that the model simply lacks."""
@@ -137,6 +146,15 @@ class ModelFiles:
     def _not_served(self) -> HubUnavailable:
         fix = "Check the name. For a gated model, accept its licence and give HF_TOKEN under `secrets`."
         return HubUnavailable(f"The hub does not serve {self.location}.", fix, refused=True)
+
+
+def read_template(file: Place) -> str:
+    try:
+        return file.read().decode("utf-8-sig")
+    except FileNotFoundError:
+        raise InputError(f"There is no file {file}.", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8.", "Save it as UTF-8.") from None
 
 
 def checkpoint_at(location: str | None) -> Checkpoint | None:

@@ -8,6 +8,7 @@ import numpy as np
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.tasks import Prompt
 from tpuctl.store.documents import ChatDocument, Document, TextDocument
+from tpuctl.store.model_files import read_template
 from tpuctl.store.model_source import ModelSource
 from tpuctl.store.places import place
 from tpuctl_workloads.data.chat import ChatTemplate
@@ -34,7 +35,7 @@ class Encoder:
     def _chat(self) -> ChatTemplate:
         source = self.tokenizer.chat_template
         if self._model.chat_template:
-            source = place(self._model.chat_template).read().decode("utf-8-sig", errors="replace")
+            source = read_template(place(self._model.chat_template))
         if not source:
             raise InputError(
                 f"the tokenizer {self._model.tokenizer} has no chat template.", "Set `model.chat_template`."

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -98,7 +98,7 @@ class HfTokenizer(Tokenizer):
         if not self.stop_ids:
             raise InputError(f"The tokenizer {location} names no EOS.", "Set `eos_token` in its tokenizer_config.json.")
         self.eos = self.stop_ids[0]
-        self.chat_template = _default_template(files, settings)
+        self.chat_template = files.chat_template()
 
     def encode(self, text: str, *, as_written: bool = False) -> Encoding:
         # The batch call lets go of the interpreter lock, so the training thread is not held up.
@@ -119,12 +119,3 @@ class HfTokenizer(Tokenizer):
 
 def load_tokenizer(location: str) -> Tokenizer:
     return BytesTokenizer() if location == BYTES else HfTokenizer(location)
-
-
-def _default_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
-    if file := files.get("chat_template.jinja"):
-        return file.read().decode("utf-8-sig")
-    template = settings.get("chat_template") or files.json("chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template

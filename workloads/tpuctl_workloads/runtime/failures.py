@@ -15,11 +15,9 @@ _OUT_OF_MEMORY = (
 
 
 class NotFiniteError(TpuctlError):
-    def __init__(self, step: int, loss: float, gradient_norm: float) -> None:
-        message = f"Step {step} is not finite: loss {loss:.4g}, gradient norm {gradient_norm:.4g}."
-        super().__init__(
-            message, "Lower the learning rate or lengthen the warm-up, and start from the last checkpoint."
-        )
+    def __init__(self, step: int, what: str) -> None:
+        fix = "Lower the learning rate or lengthen the warm-up, and start from the last checkpoint."
+        super().__init__(f"Step {step} is not finite: {what}.", fix)
 
 
 class WrongDevicesError(TpuctlError):

@@ -28,6 +28,12 @@ from tpuctl.store.redaction import environment_redactor
 from tpuctl.store.run_folder import Attempt, RunFolder
 
 _PROGRAM = [sys.executable, "-P", "-m", "tpuctl_workloads.runtime.program"]
+_DEFAULT_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONIOENCODING": "utf-8",
+    "PYTHONFAULTHANDLER": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
 _LONGEST_LINE = 64 * 1024
 _NOT_FOUND = 127
 
@@ -87,8 +93,7 @@ def _run(host: Host, recipe: Recipe, attempt: Attempt, log: LogWriter) -> int:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-            | dict(os.environ),
+            env=_DEFAULT_VARIABLES | dict(os.environ),
             encoding="utf-8",
             errors="replace",
             process_group=0,
@@ -124,7 +129,8 @@ def _copy_output(output: IO[str], log: LogWriter, redact: Callable[[str], str]) 
     while line := output.readline(_LONGEST_LINE):
         text = redact(line.removesuffix("\n"))
         log.log(text)
-        print(text, flush=True)
+        sys.stdout.buffer.write(f"{text}\n".encode())
+        sys.stdout.buffer.flush()
 
 
 def _signal_group(group: int, number: int) -> None:

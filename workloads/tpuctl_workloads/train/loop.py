@@ -13,11 +13,12 @@ from tpuctl.spec.tasks import Train
 from tpuctl.store.checkpoints import CheckpointMeta
 from tpuctl_workloads.data.batches import Batches
 from tpuctl_workloads.models.blueprint import FLOAT32, Params
+from tpuctl_workloads.runtime.failures import NotFiniteError
 from tpuctl_workloads.runtime.job import Job
 from tpuctl_workloads.runtime.profiler import Profiler
 from tpuctl_workloads.train.evaluation import Evaluator
 from tpuctl_workloads.train.optimizer import learning_rate
-from tpuctl_workloads.train.step import TrainState, TrainStep
+from tpuctl_workloads.train.step import TrainState, TrainStep, is_finite
 from tpuctl_workloads.train.watcher import StepWatcher
 from tpuctl_workloads.weights import checkpointing
 from tpuctl_workloads.weights.initial import base_params
@@ -114,6 +115,9 @@ class Trainer:
             return
         job, lora = self._job, self._train.lora
         job.reporter.phase("saving")
+        # An update can overflow although the loss before it was finite.
+        if not is_finite(state):
+            raise NotFiniteError(step, "its update overflowed the weights or the optimizer's state")
         job.reporter.flush()  # A restart goes on after this step, so no metric up to it may be lost.
         meta = CheckpointMeta(
             step=step,

@@ -58,6 +58,11 @@ def evaluate_batch(blueprint: Blueprint, params: Params, batch: Batch) -> tuple[
     return _loss_sum(blueprint, params, Batch(*(array[0] for array in batch))), *_token_counts(batch)
 
 
+@jax.jit
+def is_finite(state: TrainState) -> Array:
+    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(state)]).all()
+
+
 class TrainStep:
     def __init__(self, blueprint: Blueprint, train: Train) -> None:
         self.blueprint, self._train = blueprint, train

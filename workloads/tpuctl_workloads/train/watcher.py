@@ -71,7 +71,7 @@ class StepWatcher:
             memory_bytes=peak_memory_bytes(),
         )
         if not math.isfinite(loss + norm):
-            raise NotFiniteError(step, loss, norm)
+            raise NotFiniteError(step, f"loss {loss:.4g}, gradient norm {norm:.4g}")
         if not counted:
             log.warning("Step %d has no token that counts in the loss: check the completions or assistant turns.", step)
         if self._clock - self._logged >= _SECONDS_BETWEEN_LOG_LINES or step == self._last_step:
