@@ -44,6 +44,7 @@ test-tpu-compile: install
 
 benchmark: install
 	$(BIN)/python benchmarks/render_against_xpk.py
+	$(BIN)/python benchmarks/weight_loading_memory.py
 
 docs: install
 	$(BIN)/python docs/write_reference.py

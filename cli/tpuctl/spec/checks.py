@@ -239,7 +239,7 @@ def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Probl
                 yield Problem(key, "tpuctl sets this variable, from the slice.", "Remove it.")
             elif section == "env" and name in recipe.secrets:
                 yield Problem(key, "it is also in `secrets`.", "Keep one of them.")
-            elif section == "env" and _SECRET_NAMES.search(name) and len(value) >= 8:
+            elif section == "env" and _looks_like_a_secret(name, value):
                 fix = f"Write `secrets: {{{name}: SECRET/KEY}}`; locally, export {name}."
                 yield Problem(key, "this looks like a secret, and `env` is stored in manifests and the run.", fix)
             elif "\0" in value or len(value.encode(errors="replace")) > 100_000:
@@ -248,3 +248,8 @@ def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Probl
                 # The value is not repeated: it may be the secret itself.
                 fix = f"Write `{dotted(key[1:])}: huggingface/token`, say, and never the value itself."
                 yield Problem(key, "this must name a Kubernetes Secret and its key, as SECRET/KEY.", fix)
+
+
+def _looks_like_a_secret(name: str, value: str) -> bool:
+    # `EOS_TOKEN=<|endoftext|>` is another kind of token.
+    return bool(_SECRET_NAMES.search(name)) and len(value) >= 8 and value[0] not in "<["

@@ -1,5 +1,6 @@
 """The folder that holds the runs, and the ways to name one of them."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuctl.spec.errors import InputError, listed, suggest
@@ -8,6 +9,8 @@ from tpuctl.spec.names import LATEST
 from tpuctl.store.checkpoints import Checkpoint
 from tpuctl.store.places import Place, place
 from tpuctl.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class Output:
@@ -27,7 +30,9 @@ class Output:
         run = self[name]
         try:
             return run if run.record else None
-        except InputError:
+        except InputError as error:
+            if run.exists():
+                log.warning("%s", error)
             return None
 
     def find(self, reference: str) -> RunFolder:
