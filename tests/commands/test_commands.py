@@ -55,6 +55,27 @@ def test_bad_input_exits_with_2_and_writes_nothing(cli, arguments, says):
     assert not (cli.folder / "runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("role", "template", "says"),
+    [
+        ("assistant", "{{ messages }", "model.chat_template: The chat template is not valid Jinja"),
+        ("assistant", "{{ raise_exception('starts with a user') }}", "refuses this chat: starts with a user"),
+        ("gpt", "{{ messages }}", "no turn with the role `assistant`"),
+    ],
+)
+def test_validate_tries_the_chats_on_their_template(cli, role, template, says):
+    write_jsonl(cli.folder / "chats.jsonl", [{"messages": [{"role": role, "content": "Hi"}]}])
+    (cli.folder / "chat.jinja").write_text(template)
+    changes = ["--set", "train.data=chats.jsonl", "--set", "model.chat_template=chat.jinja"]
+    assert says in cli("validate", "quickstart", *changes, status=2).stderr
+
+
+def test_validate_warns_of_what_is_seldom_meant_and_looks_for_local_runs(cli):
+    warnings = cli("validate", "quickstart", "--set", "train.steps=10", "--set", "eval.data=null").stderr
+    assert "eval.data is synthetic" in warnings and "warm-up of 20 steps" in warnings
+    assert "no run `nope`" in cli("validate", "quickstart", "--set", "model.weights=run:nope", status=2).stderr
+
+
 def test_a_tpu_recipe_without_a_kubeconfig_says_how_to_get_one(cli, bucket):
     assert "get-credentials" in cli("launch", "gpt3-6b-v6e8", "--output", bucket, "--image", "w:1", status=1).stderr
     assert cli.json("list", "--output", bucket) == {"runs": []}

@@ -137,7 +137,7 @@ def test_a_crash_spends_the_restarts_and_an_eviction_does_not(cli):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim["name"]}}
     path = f"/api/v1/namespaces/{victim['namespace']}/pods/{victim['name']}/eviction"
     cli.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
-    wait_for(lambda: cli("logs", "calm", "--attempt", "1").stdout.count("up") == 2, 90, "the restart")
+    wait_for(lambda: cli("logs", "calm", "--attempt", "1", status=None).stdout.count("up") == 2, 90, "the restart")
     stopped = cli.json("stop", "calm")
     assert (stopped["state"], stopped["attempts"], cli.pods()) == ("stopped", 2, [])
     assert cli("logs", "calm").stdout.count("up") == 2

@@ -19,6 +19,7 @@ from tpuctl.store.checkpoints import CheckpointMeta, Checkpoints
 from tpuctl.store.model_files import ModelFiles
 from tpuctl.store.places import place
 from tpuctl_workloads.models.blueprint import FLOAT32
+from tpuctl_workloads.weights.adapter_base import fingerprint
 from tpuctl_workloads.weights.checkpointing import Saver
 from tpuctl_workloads.weights.export import export_adapter, export_model
 from tpuctl_workloads.weights.initial import base_params
@@ -28,6 +29,7 @@ SMALL = PRESETS["tiny"].changed(vocab_size=384)
 
 def save(folder, blueprint, params, **meta):
     checkpoints, config = Checkpoints(place(folder)), blueprint.config
+    meta["base_fingerprint"] = fingerprint(meta.get("base_weights"))
     saver = Saver(checkpoints, keep=1)
     meta = CheckpointMeta(step=1, shape=config.shape, lora=config.lora, **{"seed": 0, "tokenizer": "bytes"} | meta)
     saver.save(meta, {name: params[name] for name in blueprint.trainable}, ())
@@ -108,6 +110,21 @@ def test_loading_and_exporting_hold_a_small_part_of_the_model_at_a_time(tmp_path
     assert len(params) == len(blueprint.specs)
     assert exporting < model_bytes / 8
     assert loading - kept < model_bytes / 3
+
+
+def test_an_adapter_refuses_a_base_that_was_replaced_or_moved(exported, tmp_path):
+    base = shutil.copytree(exported[0], tmp_path / "base")
+    assert (base / "model.safetensors").stat().st_mode == (base / "config.json").stat().st_mode
+    adapted = blueprint_for(SMALL, lora=Lora(rank=2))
+    checkpoint = save(tmp_path / "lora", adapted, random_params(adapted), base_weights=str(base))
+    tensors = load_file(base / "model.safetensors")
+    tensors["model.layers.1.self_attn.v_proj.weight"] *= 1.001
+    save_file(tensors, base / "model.safetensors")
+    with pytest.raises(InputError, match="no longer the adapter's base"):
+        base_params(blueprint_for(SMALL), checkpoint.folder.url, 0, FLOAT32)
+    shutil.rmtree(base)
+    with pytest.raises(InputError, match=r"base cannot be read\. There is nothing at"):
+        export_model(checkpoint, tmp_path / "merged", FLOAT32)
 
 
 def cut_short(folder):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuctl import __version__
-from tpuctl.backends.preflight import check_files, with_checkpoint_found
+from tpuctl.backends.preflight import check_files, warn_of_waste, with_checkpoint_found
 from tpuctl.backends.protocol import backend_named
 from tpuctl.backends.uploads import plan_uploads
 from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, listed
@@ -17,6 +17,7 @@ from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import run_name
 from tpuctl.spec.settings import Settings, settings_file
+from tpuctl.spec.slices import MAX_EMULATED_DEVICES
 from tpuctl.store.output import Output
 from tpuctl.store.places import Place
 from tpuctl.store.records import RunRecord
@@ -29,8 +30,8 @@ def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> li
     """The mistakes in the files that a launch would read. Remote ones are asked for only if the launch can go ahead."""
     backend = _backend_name(recipe, settings)
     can_go_ahead = not broken and not (backend == "kubernetes" and _missing_settings(recipe, settings))
-    output = Output(settings.runs_location) if can_go_ahead else None
-    return check_files(recipe, broken, output, runs_elsewhere=backend != "local")
+    output = Output(settings.runs_location)
+    return check_files(recipe, broken, output, remote=can_go_ahead, runs_elsewhere=backend != "local")
 
 
 def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_checked: bool = False) -> RunFolder:
@@ -42,7 +43,7 @@ def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_che
     backend, output = backend_named(backend_name), Output(settings.runs_location)
     if recipe.model and not recipe.command:
         recipe = recipe.model_copy(update={"model": with_checkpoint_found(recipe.model, output)})
-    _warn_of_waste(recipe)
+    warn_of_waste(recipe)
     folder = _unused_folder(recipe, name, output)
     uploads: dict[Place, Path] = {}
     if not backend.sees_local_files:
@@ -86,18 +87,12 @@ def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
 
 def _no_cluster(recipe: Recipe, missing: list[str]) -> InputError:
     slice_ = recipe.slice.resolve()
-    fix = (
-        f"Give the flags, set TPUCTL_OUTPUT and TPUCTL_IMAGE, or write them to {settings_file()}; "
-        "docs/kubernetes.md has the steps.\n  On a TPU VM, use --on local. "
-        f"To rehearse on emulated devices: --on local --set slice=cpu-{min(slice_.total_chips, 256)}"
-    )
+    fix = f"Give the flags, set TPUCTL_OUTPUT and TPUCTL_IMAGE, or write them to {settings_file()}."
+    fix += " docs/kubernetes.md has the steps."
+    if slice_.generation:
+        emulated = f"cpu-{min(slice_.total_chips, MAX_EMULATED_DEVICES)}"
+        fix += f"\n  On a TPU VM, use --on local. To rehearse on emulated devices: --on local --set slice={emulated}"
     return InputError(f"Running {slice_} on Kubernetes needs {listed(missing, 'and')}.", fix)
-
-
-def _warn_of_waste(recipe: Recipe) -> None:
-    for key, data in recipe.data.items():
-        if data.is_synthetic and recipe.model and recipe.model.weights:
-            log.warning("%s.data is synthetic: the model from %s will see random tokens.", key[0], recipe.model.weights)
 
 
 def _unused_folder(recipe: Recipe, name: str | None, output: Output) -> RunFolder:

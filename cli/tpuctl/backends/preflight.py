@@ -8,19 +8,22 @@ from functools import partial
 
 from tpuctl.spec.checks import find_problems
 from tpuctl.spec.errors import InputError, Key, Problem, TpuctlError, dotted, overlap
-from tpuctl.spec.locations import BYTES, RUN, is_local
+from tpuctl.spec.locations import BYTES, GCS, RUN, is_local
 from tpuctl.spec.recipe import Model, Recipe
 from tpuctl.spec.tasks import Corpus
+from tpuctl.store.chat_template import BYTES_SPECIAL_TOKENS, ChatTemplate
 from tpuctl.store.data_files import find_data_files
-from tpuctl.store.documents import ChatDocument, first_documents
+from tpuctl.store.documents import ChatDocument, Messages, first_documents
 from tpuctl.store.model_files import HubUnavailable, ModelFiles, read_template
-from tpuctl.store.model_source import ModelSource, resolve_model
+from tpuctl.store.model_source import resolve_model
 from tpuctl.store.output import Output
 from tpuctl.store.places import StoreError, place
 
 log = logging.getLogger(__name__)
 
 _FILES_SAMPLED, _ROWS_SAMPLED = 16, 1000
+_CHATS_RENDERED = 20
+_NO_TEMPLATE = ("chats need a template, and the tokenizer has none.", "Set `model.chat_template`.")
 
 
 def with_checkpoint_found(model: Model, output: Output) -> Model:
@@ -30,17 +33,25 @@ def with_checkpoint_found(model: Model, output: Output) -> Model:
     return model
 
 
+def warn_of_waste(recipe: Recipe) -> None:
+    """What is valid, and seldom meant."""
+    for key, data in recipe.data.items():
+        if data.is_synthetic and (recipe.corpora or (recipe.model and recipe.model.weights)):
+            log.warning("%s is synthetic, so that task sees random tokens.", dotted(key))
+    if (train := recipe.train) and train.optimizer.warmup_steps > train.steps:
+        log.warning("The warm-up of %d steps is longer than the run of %d.", train.optimizer.warmup_steps, train.steps)
+
+
 def check_files(
-    recipe: Recipe, broken: list[Key], output: Output | None = None, *, runs_elsewhere: bool = False
+    recipe: Recipe, broken: list[Key], output: Output, *, remote: bool, runs_elsewhere: bool = False
 ) -> list[Problem]:
-    """Without an `output`, only this machine's files are looked at."""
-    preflight = _Preflight(recipe, broken, output, runs_elsewhere)
-    holds_chats = [
-        preflight.attempt(key, corpus.path, partial(_holds_chats, corpus)) for key, corpus in recipe.corpora.items()
-    ]
-    has_chats = any(holds_chats) or any(prompt.messages for prompt in (recipe.decode.prompts if recipe.decode else []))
+    """Without `remote`, only this machine's files are looked at."""
+    preflight = _Preflight(recipe, broken, output, remote, runs_elsewhere)
+    chats = [prompt.as_written() for prompt in (recipe.decode.prompts if recipe.decode else []) if prompt.messages]
+    for key, corpus in recipe.corpora.items():
+        chats += preflight.attempt(key, corpus.path, partial(_sampled_chats, corpus)) or []
     if recipe.model and not recipe.command and not any(key[:1] == ("model",) for key in broken):
-        preflight.check_model(recipe.model, has_chats)
+        preflight.check_model(recipe.model, chats)
     return preflight.problems
 
 
@@ -48,31 +59,37 @@ def check_files(
 class _Preflight:
     recipe: Recipe
     broken: list[Key]
-    output: Output | None
+    output: Output
+    remote: bool
     runs_elsewhere: bool
     problems: list[Problem] = field(default_factory=list)
 
-    def check_model(self, model: Model, has_chats: bool) -> None:
-        def look_at_weights() -> ModelSource:
-            return resolve_model(with_checkpoint_found(model, self.output) if self.output else model)
-
-        # Unknown, where only weights that cannot be looked at would tell.
-        tokenizer, template = model.tokenizer or (None if model.weights else BYTES), model.chat_template
-        source = self.attempt(("model", "weights"), model.weights, look_at_weights)
+    def check_model(self, model: Model, chats: list[Messages]) -> None:
+        source = self.attempt(
+            ("model", "weights"), model.weights, lambda: resolve_model(with_checkpoint_found(model, self.output))
+        )
         if source:
             self.problems += find_problems(self.recipe, self.broken, source.shape)
-            tokenizer, template = source.tokenizer, source.chat_template
-        needs_own_template = has_chats and not template and bool(source or not model.weights)
-        if tokenizer == BYTES and needs_own_template:
-            self.problems.append(Problem(("model", "chat_template"), *_no_template(BYTES)))
-        elif tokenizer and tokenizer != BYTES and self.recipe.reads_text:
-            self.attempt(("model", "tokenizer"), tokenizer, partial(_check_tokenizer, tokenizer, needs_own_template))
+        # Weights that could not be looked at leave both unknown, unless the recipe names them.
+        tokenizer = source.tokenizer if source else model.tokenizer or (None if model.weights else BYTES)
+        template = source.chat_template if source else model.chat_template
+        files = ModelFiles(tokenizer) if tokenizer and tokenizer != BYTES and self.recipe.reads_text else None
+        if files and not self.attempt(("model", "tokenizer"), tokenizer, files.tokenizer_file):
+            files = None
+        key = ("model", "chat_template")
         if template:
-            self.attempt(("model", "chat_template"), template, partial(read_template, place(template)))
+            # Without the tokenizer's special tokens, only the template's syntax can be judged.
+            tried = chats if files or tokenizer == BYTES else []
+            self.attempt(key, template, lambda: _check_template(read_template(place(template)), files, tried))
+        elif chats and (source or not model.weights):
+            if files:
+                self.attempt(key, tokenizer, lambda: _check_template(files.chat_template(), files, chats))
+            elif tokenizer == BYTES:
+                self.problems.append(Problem(key, *_NO_TEMPLATE))
 
     def attempt[T](self, key: Key, location: str | None, check: Callable[[], T]) -> T | None:
         is_broken = any(overlap(key, other) for other in self.broken if other)
-        if is_broken or not location or not (self.output or is_local(location)):
+        if is_broken or not location or not (self.remote or self._is_on_this_machine(location)):
             return None
         try:
             return check()
@@ -83,6 +100,9 @@ class _Preflight:
                 self.problems.append(Problem(key, error.message, error.fix))
         return None
 
+    def _is_on_this_machine(self, location: str) -> bool:
+        return is_local(self.output.root.url if location.startswith(RUN) and GCS not in location else location)
+
     def _may_work_in_a_pod(self, error: TpuctlError) -> bool:
         """Pods have their own credentials and network, so what is closed to this machine may be open to them."""
         if isinstance(error, HubUnavailable) and error.exit_status == InputError.exit_status:
@@ -90,21 +110,23 @@ class _Preflight:
         return self.runs_elsewhere and isinstance(error, HubUnavailable | StoreError)
 
 
-def _no_template(tokenizer: str) -> tuple[str, str]:
-    return f"chats need a template, and the tokenizer {tokenizer} has none.", "Set `model.chat_template`."
+def _check_template(source: str | None, tokenizer: ModelFiles | None, chats: list[Messages]) -> None:
+    if not source:
+        raise InputError(*_NO_TEMPLATE)
+    template = ChatTemplate(source, tokenizer.special_tokens() if tokenizer else BYTES_SPECIAL_TOKENS)
+    for chat in chats:
+        template.render(chat)
 
 
-def _check_tokenizer(location: str, needs_template: bool) -> None:
-    files = ModelFiles(location)
-    files.tokenizer_file()
-    if needs_template and not files.chat_template():
-        raise InputError(*_no_template(location))
-
-
-def _holds_chats(corpus: Corpus) -> bool:
+def _sampled_chats(corpus: Corpus) -> list[Messages]:
     """Reads the first rows of some of the files, and raises if one of them is bad."""
     files = find_data_files(corpus)
     sample = files[:: -(-len(files) // _FILES_SAMPLED)]
     with ThreadPoolExecutor(8) as pool:
         samples = list(pool.map(lambda file: first_documents(file, corpus, _ROWS_SAMPLED), sample))
-    return any(isinstance(document, ChatDocument) for documents in samples for document in documents)
+    documents = [document for sample in samples for document in sample]
+    chats = [document.messages for document in documents if isinstance(document, ChatDocument)]
+    if len(chats) == len(documents) and not any(message["role"] == "assistant" for chat in chats for message in chat):
+        message = f"The first chats of {corpus.path} have no turn with the role `assistant`, so nothing to learn."
+        raise InputError(message, "Add the answers, or rename their role.")
+    return chats[:_CHATS_RENDERED]

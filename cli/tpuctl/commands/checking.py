@@ -17,17 +17,17 @@ from tpuctl.spec.settings import load_settings
 @click.command()
 @recipe_argument
 @set_option
-@click.option("--remote", is_flag=True, help="Also look at files in buckets, on the hub and in other runs.")
+@click.option("--remote", is_flag=True, help="Also look at files in buckets and on the hub.")
 @output_option
 @json_option
 def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | None, as_json: bool) -> None:
     """Check a recipe and its local files, and report every mistake."""
-    from tpuctl.backends.preflight import check_files
+    from tpuctl.backends.preflight import check_files, warn_of_waste
     from tpuctl.store.output import Output
 
     settings = load_settings(output=output)
     try:
-        recipe = load(source, changes, partial(check_files, output=Output(settings.runs_location) if remote else None))
+        recipe = load(source, changes, partial(check_files, output=Output(settings.runs_location), remote=remote))
     except RecipeError as error:
         if not as_json:
             raise
@@ -35,6 +35,7 @@ def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | 
             {"valid": False, "problems": [asdict(problem) | {"key": problem.dotted_key} for problem in error.problems]}
         )
         sys.exit(error.exit_status)
+    warn_of_waste(recipe)
     recipe = resolved(recipe, settings.chips_per_host)
     if as_json:
         print_json({"valid": True, "problems": [], "recipe": recipe.as_data()})

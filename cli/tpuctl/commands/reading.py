@@ -40,7 +40,9 @@ def print_results(results: dict[str, list[dict[str, Any]]]) -> None:
                 for r in rows
             ),
         )
-        click.echo()
+        click.echo(
+            f"{len(rows)} of {len(results['train'])} steps; --json has all.\n" if rows != results["train"] else ""
+        )
     if rows := _spread(results["eval"]):
         print_table(
             ["step", "eval loss", "perplexity", "tokens"],

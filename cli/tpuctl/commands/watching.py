@@ -74,6 +74,8 @@ def logs(
     """Print a run's logs, with the hosts merged by time."""
     if host is not None and host >= run.hosts:
         raise InputError(f"{run.name} has no host {host}.", f"Its last is host {run.hosts - 1}.")
+    if attempt and not follow and attempt >= (attempts := run.status().attempts):
+        raise InputError(f"{run.name} has no attempt {attempt}.", f"Its last is attempt {attempts - 1}.")
     lines = run.logs(follow=follow, tail=tail, attempt=attempt, host=host)
     with detaching_on_interrupt(run):
         if as_json:

@@ -51,7 +51,10 @@ def summarise_profile(folder: RunFolder, destination: Path | None) -> ProfileSum
         if not profile:
             raise TpuctlError(f"{folder.name} has no trace.", "Launch it with `profile: {start: 5, steps: 3}`.")
         last = profile["start"] + profile["steps"] - 1
-        raise TpuctlError(f"{folder.name} has no trace: it has not come past step {last}.", "See `tpuctl status`.")
+        raise TpuctlError(
+            f"{folder.name} has no trace: it has not come past step {last}.",
+            "Wait; or if it has ended, launch it with a lower `profile.start`.",
+        )
     # xprof writes its own files beside a trace, so it gets a copy even of a local one.
     identity = hashlib.sha256(f"{folder.url} {folder.record.created}".encode()).hexdigest()[:12]
     logdir = (

@@ -122,7 +122,11 @@ def _mesh_splits_model(recipe: Recipe, shape: ModelShape | None) -> Iterator[Pro
 @_needs(*_TASKS, "command")
 def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if not recipe.command and not any(getattr(recipe, task) for task in _TASKS):
-        yield Problem((), "the recipe has no task.", "Add `train`, `eval` or `decode`, or your own `command`.")
+        yield Problem(
+            (),
+            "the recipe has no task.",
+            "Add `train`, `eval`, `decode` or your own `command`. A key with no value is dropped; `train: {}` is not.",
+        )
 
 
 @_needs("command")
@@ -175,12 +179,18 @@ def _lengths_fit_positions(recipe: Recipe, shape: ModelShape | None) -> Iterator
     lengths = {
         ("train", "sequence_length"): recipe.train and recipe.train.sequence_length,
         ("eval", "sequence_length"): recipe.eval and recipe.eval_batch[1],
-        ("decode", "max_new_tokens"): recipe.decode and recipe.decode.max_new_tokens,
     }
     for key, length in lengths.items():
         if length and length > shape.max_positions:
             message = f"{length} is more than the model's {shape.max_positions} learned positions."
             yield Problem(key, message, f"Use at most {shape.max_positions}.")
+
+
+@_needs(*_MODEL_SHAPE)
+def _new_tokens_leave_room_for_a_prompt(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
+    if shape and recipe.decode and recipe.decode.max_new_tokens >= shape.max_positions:
+        message = f"the prompt and the new tokens must fit the model's {shape.max_positions} positions."
+        yield Problem(("decode", "max_new_tokens"), message, "Lower it.")
 
 
 @_needs("train.lora", *_MODEL_SHAPE)

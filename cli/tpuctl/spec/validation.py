@@ -21,7 +21,25 @@ _EXPECTED = {
     "string": "text",
     "list": "a list, as in [a, b]",
     "dict": "a mapping, as in {key: value}",
-    "model": "a mapping, as in {key: value}",
+    "model": "a mapping, as in {key: value}, or {} for the defaults",
+}
+# What other trainers call our keys and values.
+_OUR_NAMES = {
+    "lr": "learning_rate",
+    "max_steps": "steps",
+    "seq_len": "sequence_length",
+    "max_length": "sequence_length",
+    "gradient_accumulation_steps": "accumulate",
+    "r": "rank",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "o_proj": "out",
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+    "bf16": "bfloat16",
+    "fp32": "float32",
 }
 _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
 
@@ -53,11 +71,12 @@ def _unknown_key(root: Entry, key: Key) -> Problem:
     entry = parent.value.pop(name)
     section = section_at(key[:-1])
     known = list(section.model_fields) if section else []
-    homes = [dotted(other) for other in all_keys() if other[-1] == name]
-    match = nearest(name, known)
+    meant = _OUR_NAMES.get(name.lower(), name)
+    homes = [] if meant in known else [dotted(other) for other in all_keys() if other[-1] == meant]
+    match = nearest(meant, known)
     if match and not homes and match not in parent.value:
         parent.value[match] = entry
-    fix = f"It belongs at `{homes[0]}`." if homes else suggest(name, known, f"The keys here are {', '.join(known)}.")
+    fix = f"It belongs at `{homes[0]}`." if homes else suggest(meant, known, f"The keys here are {', '.join(known)}.")
     return entry.problem(key, "unknown key.", fix)
 
 
@@ -84,7 +103,9 @@ def _drop(root: Entry, key: Key) -> Key:
 
 def _explain(error: ErrorDetails) -> tuple[str, str]:
     kind, context, value = error["type"], error.get("ctx", {}), error["input"]
-    shown = {"dict": "a mapping", "list": "a list"}.get(type(value).__name__) or f"`{str(value)[:60]}`"
+    shown = {"dict": "a mapping", "list": "a list"}.get(
+        type(value).__name__
+    ) or f"`{str(value).lower() if isinstance(value, bool) else str(value)[:60]}`"
     if kind == "mistake":
         return context["message"], context["fix"]
     if kind == "missing":
@@ -95,13 +116,15 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
         ) else f"Add it. {description}"
     if kind == "literal_error":
         choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return f"{shown} is not one of {', '.join(choices)}.", suggest(str(value), choices)
+        return f"{shown} is not one of {', '.join(choices)}.", suggest(_OUR_NAMES.get(str(value), str(value)), choices)
     if kind in ("too_short", "string_too_short"):
         return "it is empty.", "Fill it in, or remove the key."
     if kind == "string_pattern_mismatch":
         return f"{shown} is not allowed here.", f"It must match {context['pattern']}"
     if bound := next((name for name in _BOUNDS if name in context), None):
         return f"{shown} is out of range.", f"Use {_BOUNDS[bound]} {context[bound]}."
+    if kind == "model_type" and error["loc"][-1] == "data":
+        return f"{shown} does not belong here.", "Write a path or pattern, or `{mix: [a.jsonl, b.jsonl]}` for several."
     if expected := _EXPECTED.get(kind.split("_")[0]):
         quote = " Text that holds `: ` needs quotes." if kind == "string_type" and isinstance(value, dict) else ""
         return f"{shown} does not belong here.", f"Write {expected}.{quote}"

@@ -13,6 +13,7 @@ from tpuctl.store.places import Place
 from tpuctl.store.records import FORMAT
 
 COMMIT_MARK = "commit_success.txt"
+_ORBAX_RECORD = "_CHECKPOINT_METADATA"
 # Orbax's items, each a folder in the checkpoint.
 PARAMS, OPTIMIZER, META = "params", "optimizer", "meta"
 
@@ -29,6 +30,7 @@ class CheckpointMeta(BaseModel):
     # With an adapter, `params` holds it alone, and the model is `base_weights` (none: random, from the seed).
     lora: Lora | None = None
     base_weights: str | None = None
+    base_fingerprint: str | None = None
     data_position: dict[str, Any] = {}
 
 
@@ -46,7 +48,11 @@ class Checkpoint:
 
     @property
     def is_present(self) -> bool:
-        return self._meta_file.exists() or (self.folder / "_CHECKPOINT_METADATA").exists()
+        return self._meta_file.exists() or (self.folder / _ORBAX_RECORD).exists()
+
+    def save_record(self) -> bytes:
+        """Orbax's record of the save, which holds its times and so tells this checkpoint from any other."""
+        return (self.folder / _ORBAX_RECORD).read()
 
     def meta(self) -> CheckpointMeta:
         document = self._meta_file.read_json()

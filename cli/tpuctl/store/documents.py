@@ -80,7 +80,8 @@ def _from_fields(row: Row, fields: dict[str, Any], corpus: Corpus) -> Document:
             if guess
             else "Mend the row, or set `field`, or `prompt_field` and `completion_field`."
         )
-        raise row.error(f"the row has no {wanted}; it has {', '.join(filled[:10]) or 'no values'}.", fix)
+        has = ", ".join(name if name in filled else f"{name} (null)" for name in list(fields)[:10])
+        raise row.error(f"the row has no {wanted}; it has {has or 'no fields'}.", fix)
     if len(present) > 1:
         fix = "Say which to use, with `field`, or `prompt_field` and `completion_field`."
         raise row.error(f"the row has both `{present[0][0]}` and `{present[1][0]}`.", fix)

@@ -100,6 +100,8 @@ class ModelFiles:
         if self._on_hub and not self.has(CONFIG):
             raise self._not_served()  # A mirror answers for an unknown model as it does for a missing file.
         fix = "Give the folder that `save_pretrained` wrote, hf://OWNER/MODEL for the hub, or run:NAME."
+        if not self._on_hub and not place(self.location).files() and not place(self.location).exists():
+            raise InputError(f"There is nothing at {self.location}.", fix)
         raise InputError(f"{self.location} has no {SINGLE_FILE} and no {INDEX}.", fix)
 
     def all_names(self) -> list[str]:
@@ -115,6 +117,15 @@ class ModelFiles:
             )
             raise InputError(f"{self.location} has no {TOKENIZER}.", fix)
         return file
+
+    def special_tokens(self) -> dict[str, str]:
+        """By the names that chat templates use."""
+        settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        return {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
 
     def chat_template(self) -> str | None:
         if file := self.get("chat_template.jinja"):

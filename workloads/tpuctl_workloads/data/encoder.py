@@ -7,11 +7,11 @@ import numpy as np
 
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.tasks import Prompt
+from tpuctl.store.chat_template import ChatTemplate
 from tpuctl.store.documents import ChatDocument, Document, TextDocument
 from tpuctl.store.model_files import read_template
 from tpuctl.store.model_source import ModelSource
 from tpuctl.store.places import place
-from tpuctl_workloads.data.chat import ChatTemplate
 from tpuctl_workloads.data.tokenizer import Tokenizer, load_tokenizer
 
 

@@ -11,6 +11,7 @@ import tokenizers
 
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.locations import BYTES
+from tpuctl.store.chat_template import BYTES_SPECIAL_TOKENS
 from tpuctl.store.model_files import CONFIG, TOKENIZER, ModelFiles
 
 
@@ -40,7 +41,7 @@ class BytesTokenizer(Tokenizer):
     bos, eos, stop_ids = 256, 257, (257,)
 
     def __init__(self) -> None:
-        self.special_tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+        self.special_tokens = BYTES_SPECIAL_TOKENS
         self.chat_template = None
 
     def encode(self, text: str, *, as_written: bool = False) -> Encoding:
@@ -85,12 +86,7 @@ class HfTokenizer(Tokenizer):
         # Some are saved with the settings of their last use.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-        self.special_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.special_tokens = files.special_tokens()
         own_eos = self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
         of_model = files.json("generation_config.json").get("eos_token_id", files.json(CONFIG).get("eos_token_id"))
         ends = [own_eos, *(of_model if isinstance(of_model, list) else [of_model])]

@@ -38,7 +38,7 @@ class Decoding:
                 job.reporter.generated(number, prompt=task.prompts[number].as_written(), text=text, token_ids=ids)
                 tokens += len(ids)
         seconds = time.perf_counter() - started
-        log.info("Decoded %d tokens for %d prompts in %.1f s, compiling included.", tokens, len(self._prompts), seconds)
+        log.info("Decoded %d tokens in %.1f s, compiling included.", tokens, seconds)
 
     def _encode(self, number: int, prompt: Prompt) -> list[int]:
         key = f"decode.prompts[{number}]"

@@ -21,6 +21,8 @@ from tpuctl_workloads.train.optimizer import learning_rate
 from tpuctl_workloads.train.step import TrainState, TrainStep, is_finite
 from tpuctl_workloads.train.watcher import StepWatcher
 from tpuctl_workloads.weights import checkpointing
+from tpuctl_workloads.weights.adapter_base import check_base, fingerprint
+from tpuctl_workloads.weights.hf_names import unpadded_shape
 from tpuctl_workloads.weights.initial import base_params
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Trainer:
         self._batches = Batches(train.data, self._step.batch_shape, job.encoder, vocab_size, job.recipe.seed)
         self._saver = checkpointing.Saver(job.folder.checkpoints, train.checkpoint.keep)
         self._saved_step = 0
+        self._base_fingerprint: str | None = None
 
     def run(self) -> tuple[Params, int]:
         """Trains from the newest checkpoint, if there is one. Returns the whole model and its last step."""
@@ -42,6 +45,7 @@ class Trainer:
         compiled = self._compile()
         self._job.reporter.phase("loading")
         frozen = self._load_base(self._job.blueprint.config.dtype) if self._train.lora else {}
+        self._base_fingerprint = fingerprint(self._job.model.weights) if self._train.lora else None
         try:
             state, step = self._loop(compiled, self._restore_or_start(), frozen)
         except TpuctlError:
@@ -65,6 +69,7 @@ class Trainer:
         job, abstract = self._job, self._step.abstract_state
         if checkpoint := checkpointing.newest_complete(job.folder.checkpoints):
             meta = checkpoint.meta()
+            check_base(meta)
             log.info("Resuming from checkpoint %d.", meta.step)
             self._saved_step = meta.step
             self._batches.start_at(meta.data_position)
@@ -106,7 +111,7 @@ class Trainer:
             watcher.drain()
             profiler.stop()
             if watcher.data_ended:
-                log.info("The data ended after %d epochs, at step %d.", train.data.epochs, watcher.step)
+                log.info("The data ended at step %d, with epoch %d.", watcher.step, train.data.epochs)
             self._save(state, watcher.step, batches)
         return state, watcher.step
 
@@ -127,6 +132,7 @@ class Trainer:
             chat_template=job.model.chat_template,
             lora=lora,
             base_weights=job.model.weights if lora else None,
+            base_fingerprint=self._base_fingerprint,
             data_position=self._batches.position(batches),
         )
         self._saver.save(meta, state.params, state.optimizer)
@@ -142,5 +148,5 @@ class Trainer:
         }
         for title, group in groups.items():
             if group:
-                size = sum(math.prod(spec.shape) for spec in group)
+                size = sum(math.prod(unpadded_shape(self._job.model.shape, spec.name, spec.shape)) for spec in group)
                 log.info("%s: %s parameters in %s.", title, f"{size:,}", ", ".join(spec.name for spec in group))

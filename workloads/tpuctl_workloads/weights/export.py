@@ -24,7 +24,6 @@ from tpuctl_workloads.weights.hf_names import Stored, exported_name, stored_weig
 from tpuctl_workloads.weights.stored_model import CheckpointWeights, open_weights, weight_specs
 
 SHARD_BYTES = 2**30
-_TORCH_FORMAT = {"format": "pt"}
 
 # The weights of ours that make up one stored tensor.
 type Parts = list[tuple[WeightSpec, int | None, Stored]]
@@ -33,9 +32,9 @@ type Parts = list[tuple[WeightSpec, int | None, Stored]]
 def export_model(checkpoint: Checkpoint, destination: Path, dtype: np.dtype, shard_bytes: int = SHARD_BYTES) -> None:
     """Holds one shard in memory at a time."""
     meta = checkpoint.meta()
+    weights = open_weights(checkpoint.folder.url, meta.shape, meta.seed)
     config = config_from_shape(meta.shape) | {"dtype": dtype.name, "torch_dtype": dtype.name}
     _write_json(destination / CONFIG, config | _export_tokenizer(meta, destination))
-    weights = open_weights(checkpoint.folder.url, meta.shape, meta.seed)
     tensors = _tensors(meta, list(weight_specs(meta.shape).values()))
 
     def stored_shape(name: str) -> tuple[int, ...]:
@@ -57,7 +56,7 @@ def export_model(checkpoint: Checkpoint, destination: Path, dtype: np.dtype, sha
         else [SINGLE_FILE]
     )
     for file, names in zip(files, shards, strict=True):
-        save_file({name: assemble(name) for name in names}, destination / file, _TORCH_FORMAT)
+        _write_tensors({name: assemble(name) for name in names}, destination / file)
     if len(files) > 1:
         weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         _write_json(destination / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
@@ -102,7 +101,7 @@ def export_adapter(checkpoint: Checkpoint, destination: Path, dtype: np.dtype) -
     }
     _export_tokenizer(meta, destination)
     _write_json(destination / "adapter_config.json", config)
-    save_file(tensors, destination / "adapter_model.safetensors", _TORCH_FORMAT)
+    _write_tensors(tensors, destination / "adapter_model.safetensors")
 
 
 def _tensors(meta: CheckpointMeta, specs: list[WeightSpec]) -> dict[str, Parts]:
@@ -143,6 +142,13 @@ def _export_tokenizer(meta: CheckpointMeta, destination: Path) -> dict[str, Any]
     if meta.chat_template:
         place(meta.chat_template).download(destination / "chat_template.jinja")
     return tokens
+
+
+def _write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # The library would leave the file to its owner alone.
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(usual_mode)
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from tpuctl.spec.errors import InputError
 from tpuctl.store.checkpoints import Checkpoint
 from tpuctl.store.model_files import checkpoint_at
 from tpuctl_workloads.models.blueprint import Blueprint, Params
+from tpuctl_workloads.weights.adapter_base import check_base
 from tpuctl_workloads.weights.checkpointing import restore_params
 from tpuctl_workloads.weights.hf_import import load_hf_params
 
@@ -28,6 +29,7 @@ def merged(kernel: Array, lora_a: Array, lora_b: Array, scale: float) -> Array:
 def _from_checkpoint(blueprint: Blueprint, checkpoint: Checkpoint, dtype: jnp.dtype) -> Params:
     """An adapter's checkpoint gives its base with the adapter merged in."""
     meta = checkpoint.meta()
+    check_base(meta)
     stored = blueprint.changed(shape=meta.shape, lora=meta.lora)
     for name in blueprint.base:
         spec, theirs = blueprint.specs[name], stored.specs.get(name)

@@ -17,6 +17,7 @@ from tpuctl.store.places import Place
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
 _MAX_HEADER_BYTES = 100 * 2**20
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 1024
 _AGAIN = "Download or copy it again. A file of a few lines is a Git LFS pointer: run `git lfs pull`."
 _FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _FP4 = np.array(_FP4_MAGNITUDES + [-magnitude for magnitude in _FP4_MAGNITUDES], np.float32)
@@ -29,6 +30,7 @@ class _Tensor:
     dtype: str
     shape: tuple[int, ...]
     start: int
+    end: int
 
 
 class SafetensorsReader:
@@ -46,6 +48,13 @@ class SafetensorsReader:
             return self._tensors[name].shape
         experts, outputs, groups, pairs = self._tensors[f"{name}_blocks"].shape
         return experts, groups * pairs * 2, outputs
+
+    def sample(self) -> bytes:
+        """The start of the first and last tensors by name, which cover some whole layers."""
+        names = sorted(self._tensors)
+        tensors = [self._tensors[name] for name in (*names[:_SAMPLED_TENSORS], *names[-_SAMPLED_TENSORS:])]
+        with ThreadPoolExecutor(8) as pool:
+            return b"".join(pool.map(lambda t: t.file.read(t.start, min(t.end - t.start, _SAMPLED_BYTES)), tensors))
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         if name not in self._tensors:
@@ -77,7 +86,7 @@ def _read_header(files: ModelFiles, name: str) -> dict[str, _Tensor]:
     if data_start + max((entry["data_offsets"][1] for entry in header.values()), default=0) > (file.size() or 0):
         raise damaged
     return {
-        key: _Tensor(file, entry["dtype"], tuple(entry["shape"]), data_start + entry["data_offsets"][0])
+        key: _Tensor(file, entry["dtype"], tuple(entry["shape"]), *(data_start + at for at in entry["data_offsets"]))
         for key, entry in header.items()
     }
 

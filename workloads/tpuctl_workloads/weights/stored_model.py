@@ -16,6 +16,7 @@ from tpuctl.store.model_files import checkpoint_at
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.models.blueprint import Blueprint, WeightSpec
 from tpuctl_workloads.models.config import DecoderConfig
+from tpuctl_workloads.weights.adapter_base import check_base
 from tpuctl_workloads.weights.hf_import import HfWeights
 
 
@@ -61,6 +62,7 @@ class _MergedWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         meta = checkpoint.meta()
         assert meta.lora
+        check_base(meta)
         self._scale, self._specs = meta.lora.scale, weight_specs(meta.shape, meta.lora)
         self._adapter = CheckpointWeights(checkpoint)
         self._base = open_weights(meta.base_weights, meta.shape, meta.seed)

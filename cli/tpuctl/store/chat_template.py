@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tpuctl.spec.errors import InputError
 from tpuctl.store.documents import Messages
 
+BYTES_SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
 
 class _GenerationTag(Extension):
     """Some templates mark the assistant's text with `{% generation %}`; its body is rendered as it is."""
@@ -39,7 +41,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             message = f"The chat template is not valid Jinja, on line {error.lineno}: {error.message}"
-            raise InputError(message, "Mend it, or set `model.chat_template`.") from None
+            raise InputError(message, "Mend it, or use another.") from None
 
     def render(self, messages: Messages, *, for_answer: bool = False) -> str:
         try:
