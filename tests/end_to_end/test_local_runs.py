@@ -50,7 +50,7 @@ def test_the_quickstart_learns_and_every_command_reads_it(cli):
     assert cli.json("results", "./copy") == results
     cli("export", "./copy", "exported", "--step", "200")
     assert "not empty" in cli("export", "./copy", "exported", status=2).stderr
-    for weights in ("exported", "run:quickstart@200"):
+    for weights in ("run:quickstart@200", "exported"):  # In this order: `run:` takes the recipe's newest run.
         again = (
             "train=null",
             "profile=null",

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 import click
 
 from tpuctl.commands.printing import visible
+from tpuctl.insight.log_follower import LogFollower
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import place
+from tpuctl.store.run_folder import RunFolder
 
 _SECONDS_BETWEEN_LINES = 5
 _LINES_AFTER_FAILURE = 15
@@ -55,13 +57,13 @@ def detaching_on_interrupt(run: Run) -> Iterator[None]:
 
 def follow(run: Run, timeout: float | None = None) -> Status:
     """Shows progress on stderr until the run ends. A user's own command has no steps, so its output is shown."""
-    new_lines = run.log_follower() if run.recipe.get("command") else None
+    output = LogFollower(RunFolder(place(run.url))) if run.recipe.get("command") else None
     said: str | None = None
     with detaching_on_interrupt(run), _display() as (show, say):
 
         def on_status(status: Status) -> None:
             nonlocal said
-            for line in new_lines(None) if new_lines else ():
+            for line in output.new_lines() if output else ():
                 say(visible(log_text(line, run.hosts > 1)))
             if not status.has_ended:
                 show(status)
@@ -70,7 +72,7 @@ def follow(run: Run, timeout: float | None = None) -> Status:
                 said = status.reason
 
         status = run.wait(timeout, on_status)
-    if status.state == "failed" and not new_lines:
+    if status.state == "failed" and not output:
         for line in run.logs(tail=_LINES_AFTER_FAILURE, attempt=status.attempts - 1, host=status.failed_host):
             if line.text.strip() not in explanation(status):
                 click.echo(f"| {visible(line.text)}", err=True)

@@ -1,7 +1,6 @@
 """A run, as the commands and the Python API see it."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -10,18 +9,13 @@ from typing import Any
 
 from tpuctl.backends.exporting import export_checkpoint
 from tpuctl.backends.protocol import Unreachable, backend_named
+from tpuctl.insight.log_follower import LogFollower, logs_stay_in_pods
 from tpuctl.insight.profile import ProfileSummary, summarise_profile
 from tpuctl.insight.status import Status, keep_backend_logs, status_of
-from tpuctl.spec.errors import TpuctlError
 from tpuctl.store.collect import PARTS, OnProgress, collect
-from tpuctl.store.logs import LogLine, in_order
+from tpuctl.store.logs import LogLine
 from tpuctl.store.records import Ending
 from tpuctl.store.run_folder import RunFolder
-
-log = logging.getLogger(__name__)
-
-# Asks a backend for a little more than the time since it was last asked, since clocks differ.
-_LOG_OVERLAP_SECONDS = 30
 
 
 class Run:
@@ -73,7 +67,7 @@ class Run:
         if status.state != "lost":
             folder.request_stop()
             with contextlib.suppress(Unreachable):
-                if self._has_pod_logs:
+                if logs_stay_in_pods(folder):
                     keep_backend_logs(folder)
         backend.stop(folder)
         if self.status().state == "stopped":
@@ -85,46 +79,15 @@ class Run:
         self, *, follow: bool = False, tail: int | None = None, attempt: int | None = None, host: int | None = None
     ) -> Iterator[LogLine]:
         """All hosts' lines in the order of their times. With `follow`, until the run ends."""
-        reader = self.log_follower(attempt, host)
+        follower = LogFollower(self._folder, attempt, host)
         while True:
             # The status is read first: what a run wrote before it ended is then sure to be there.
             has_ended = not follow or self.status().has_ended
-            yield from reader(tail)
+            yield from follower.new_lines(tail)
             if has_ended:
                 return
             tail = None
             time.sleep(self._poll_seconds)
-
-    def log_follower(
-        self, attempt: int | None = None, host: int | None = None
-    ) -> Callable[[int | None], list[LogLine]]:
-        """A function that returns the lines that it has not returned before."""
-        folder = self._folder
-        reader, backend = (
-            folder.log_reader(attempt, host),
-            backend_named(folder.record.backend) if self._has_pod_logs else None,
-        )
-        newest: dict[tuple[int, int], str] = {}
-        asked: float | None = None
-
-        def new_lines(tail: int | None) -> list[LogLine]:
-            nonlocal asked
-            lines = reader.new_lines(tail)
-            if not backend:
-                return lines
-            if not folder.has_logs():
-                since = None if asked is None else round(time.monotonic() - asked) + _LOG_OVERLAP_SECONDS
-                try:
-                    started, lines = time.monotonic(), backend.uncollected_logs(folder, since)
-                    asked = started
-                except TpuctlError as error:
-                    log.warning("%s", error)
-            wanted = (line for line in lines if attempt in (None, line.attempt) and host in (None, line.host))
-            lines = in_order([line for line in wanted if line.time > newest.get((line.attempt, line.host), "")])
-            newest.update({(line.attempt, line.host): line.time for line in lines})
-            return in_order(lines, tail)
-
-        return new_lines
 
     def results(self) -> dict[str, list[dict[str, Any]]]:
         """The rows of `train`, `eval` and `decode`. A step appears once, also after a restart."""
@@ -154,10 +117,6 @@ class Run:
     ) -> dict[str, Any]:
         """Writes a checkpoint in Hugging Face's format. An adapter is merged in, or with `adapter` written for PEFT."""
         return export_checkpoint(self._folder.checkpoint(step), destination, dtype, adapter)
-
-    @property
-    def _has_pod_logs(self) -> bool:
-        return self._folder.record.backend != "local" and bool(self.recipe.get("command"))
 
     @property
     def _poll_seconds(self) -> float:

@@ -117,7 +117,10 @@ class RunFolder:
         """A complete one: that step's, or the newest."""
         steps = self.checkpoints.complete_steps()
         if not steps:
-            raise InputError(f"The run {self.name} has no complete checkpoint.", "`tpuctl status` says how far it got.")
+            raise InputError(
+                f"The run {self.name} has no complete checkpoint.",
+                "Wait for one, or name another run from `tpuctl list`.",
+            )
         if step is not None and step not in steps:
             raise InputError(f"The run {self.name} has no complete checkpoint of step {step}.", f"Use {listed(steps)}.")
         return self.checkpoints[step or steps[-1]]
