@@ -67,7 +67,7 @@ def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_che
         backend.start(folder)
     except BaseException:
         # Nothing ran, so the name is free again. If something did, its folder must stay.
-        if folder.attempt(0).start() is None and folder.attempt(0).heartbeat() is None:
+        if not folder.attempt(0).has_started():
             folder.release()
         raise
     return folder

@@ -23,18 +23,14 @@ def plan_uploads(recipe: Recipe, folder: RunFolder) -> tuple[Recipe, dict[Place,
             target = sent[key[-1], location] = folder.input("-".join(map(str, key)).removesuffix("-path"))
             uploads |= {target / name if name else target: file for name, file in _files(recipe, key, location).items()}
         changes[key] = sent[key[-1], location].url
-    return recipe.edited(dict(changes)), uploads
+    return recipe.edited(changes), uploads
 
 
 def _with_tokenizer_named(recipe: Recipe) -> Recipe:
     """A checkpoint only points at its tokenizer and its base, which may be on this machine."""
     model = recipe.model
-    if (
-        recipe.command
-        or not model
-        or not is_local(model.weights or "bytes")
-        or not (checkpoint := checkpoint_at(model.weights))
-    ):
+    weights = recipe.locations.get(("model", "weights"))
+    if not (model and weights and is_local(weights) and (checkpoint := checkpoint_at(weights))):
         return recipe
     meta = checkpoint.meta()
     if meta.base_weights and is_local(meta.base_weights):

@@ -10,6 +10,7 @@ from tpuctl.commands.options import image_option, json_option, name_option, outp
 from tpuctl.commands.printing import print_json
 from tpuctl.spec.errors import RecipeError
 from tpuctl.spec.loading import load
+from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.resolution import resolved
 from tpuctl.spec.settings import load_settings
 
@@ -41,7 +42,7 @@ def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | 
         print_json({"valid": True, "problems": [], "recipe": recipe.as_data()})
         return
     slice_ = recipe.slice.resolve()
-    mesh = " × ".join(f"{axis} {size}" for axis, size in recipe.parallelism.resolve(slice_).items() if size > 1)
+    mesh = describe_mesh(recipe.parallelism.resolve(slice_))
     work = ", ".join(key for key in ("train", "eval", "decode", "command") if getattr(recipe, key))
     hosts = f"{slice_.total_hosts} host{'s' * (slice_.total_hosts > 1)}"
     click.echo(f"{source} is valid: {work} on {slice_} ({hosts}{f', {mesh}' if mesh and not recipe.command else ''}).")

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from tpuctl.backends.protocol import Observation, Unreachable, backend_named
 from tpuctl.spec.errors import TpuctlError
+from tpuctl.store.logs import LogLine
 from tpuctl.store.output import Output
 from tpuctl.store.records import Ending, Heartbeat, State, now
 from tpuctl.store.run_folder import Attempt, RunFolder
@@ -80,9 +81,11 @@ def keep_backend_logs(folder: RunFolder) -> None:
     """Copies the output of a program that wrote no logs of its own into the folder, before its pods go."""
     if folder.has_logs():
         return
-    lines = backend_named(folder.record.backend).uncollected_logs(folder)
-    for source in {(line.attempt, line.host) for line in lines}:
-        folder.write_whole_log(*source, [line for line in lines if (line.attempt, line.host) == source])
+    by_source: dict[tuple[int, int], list[LogLine]] = {}
+    for line in backend_named(folder.record.backend).uncollected_logs(folder):
+        by_source.setdefault((line.attempt, line.host), []).append(line)
+    for source, lines in by_source.items():
+        folder.write_whole_log(*source, lines)
 
 
 def _from_folder(folder: RunFolder, attempt: Attempt) -> Observation | None:
@@ -126,7 +129,7 @@ def _after_vanishing(folder: RunFolder, attempt: Attempt, seen: Observation) -> 
         out_of_restarts = attempt.number >= folder.record.recipe["cluster"]["restarts"] and not failure.was_told_to_stop
         if failure.fatal or out_of_restarts:
             return Observation("failed", failure.message, failure.fix)
-    never_started = attempt.number == 0 and attempt.start() is None and attempt.heartbeat() is None
+    never_started = attempt.number == 0 and not attempt.has_started()
     if never_started and now() - folder.record.created < _SILENCE:
         return Observation("pending", "It is being launched.")
     return seen

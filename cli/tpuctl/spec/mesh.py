@@ -12,6 +12,15 @@ AXES = ("data", "fsdp", "expert", "sequence", "tensor")
 REST = -1
 
 
+def as_product(axes: Mapping[str, int]) -> str:
+    return " × ".join(f"{axis} {size}" for axis, size in axes.items())
+
+
+def describe_mesh(axes: Mapping[str, int]) -> str:
+    """The axes that split anything; empty on one device."""
+    return as_product({axis: size for axis, size in axes.items() if size > 1})
+
+
 def resolve_axes(given: Mapping[str, int], slice_: Slice) -> dict[str, int]:
     """The size of every axis within one slice."""
     chips = f"the {slice_.chips} chips of {slice_.name}"
@@ -27,7 +36,7 @@ def resolve_axes(given: Mapping[str, int], slice_: Slice) -> dict[str, int]:
         rest = ["fsdp"]
     taken = math.prod(fixed.values())
     if slice_.chips % taken or (not rest and taken != slice_.chips):
-        product = " × ".join(f"{axis} {size}" for axis, size in fixed.items())
+        product = as_product(fixed)
         fix = f"Make the axes multiply to {slice_.chips}; one axis may be -1, for the rest."
         if slice_.count > 1:
             fix += " They describe one slice: slices multiply `data`."
@@ -41,7 +50,7 @@ def split_problems(axes: Mapping[str, int], shape: ModelShape, slice_: Slice) ->
     ways = axes["tensor"] * axes["sequence"]
     if shape.heads % ways:
         used = [axis for axis in ("tensor", "sequence") if axes[axis] > 1]
-        product = " × ".join(f"{axis} {axes[axis]}" for axis in used)
+        product = as_product({axis: axes[axis] for axis in used})
         fix = f"Make {' × '.join(used)} {listed(divisors(math.gcd(shape.heads, slice_.chips)))}."
         problems.append(Problem(("parallelism", used[0]), f"{product} does not divide the {shape.heads} heads.", fix))
     if axes["expert"] > 1 and not shape.experts:

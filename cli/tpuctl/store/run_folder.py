@@ -67,6 +67,10 @@ class Attempt:
     def start(self) -> dict[str, Any] | None:
         return (self._folder / "start.json").read_json()
 
+    def has_started(self) -> bool:
+        """A JobSet that kubectl applied has no record of its start, only heartbeats."""
+        return self.start() is not None or self.heartbeat() is not None
+
     def end(self, ending: Ending) -> None:
         (self._folder / "end.json").create(ending.encoded())
 

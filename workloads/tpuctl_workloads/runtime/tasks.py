@@ -8,6 +8,7 @@ import jax
 from tpuctl.spec.checks import find_problems
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.host import Host
+from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.recipe import Recipe
 from tpuctl.store.model_source import resolve_model
 from tpuctl.store.run_folder import RunFolder
@@ -57,7 +58,7 @@ def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) 
     if problems := find_problems(recipe, of_weights=model.shape):
         raise InputError(f"{problems[0].dotted_key}: {problems[0].message}", problems[0].fix)
     layout = Layout.of(jax.devices(), recipe.parallelism.resolve(slice_), slice_.count)
-    mesh = " × ".join(f"{axis} {size}" for axis, size in layout.mesh.shape.items() if size > 1) or "one device"
+    mesh = describe_mesh(layout.mesh.shape) or "one device"
     log.info("%s parameters from %s, on %s.", f"{model.shape.parameters:,}", model.weights or "a random start", mesh)
     return Job(recipe, slice_, host, folder, reporter, model, blueprint_of(recipe, model.shape, layout), Encoder(model))
 
