@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark
+.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -45,6 +45,10 @@ test-tpu-compile: install
 benchmark: install
 	$(BIN)/python benchmarks/render_against_xpk.py
 	$(BIN)/python benchmarks/weight_loading_memory.py
+	$(BIN)/python -m benchmarks.many_runs
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos
 
 docs: install
 	$(BIN)/python docs/write_reference.py

@@ -34,17 +34,19 @@ class Cli:
     def __exit__(self, *_):
         for url in self._detached:
             self("stop", url, status=None)
+        self._detached.clear()
 
     def __call__(self, *arguments, status=0, timeout=300):
         result = subprocess.run(
             [TPUCTL, *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | self.env,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=timeout,
         )
-        if arguments[0] == "launch" and "--detach" in arguments and result.returncode == 0:
+        if arguments[0] in ("launch", "resume") and "--detach" in arguments and result.returncode == 0:
             self._detached.append(result.stderr.rpartition(" in ")[2].strip())
         assert status is None or result.returncode == status, result.stdout + result.stderr
         assert status != InputError.exit_status or "Traceback" not in result.stderr

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 import tpuctl
 from tests.cluster.fixtures import wait_for
 from tests.manifests.test_jobset import AWKWARD
+from tests.support import TPUCTL
 
 TWO_HOSTS = {"type": "cpu-2", "chips_per_host": 1}
 SLEEP = "import os, time; print('pid', os.getpid()); time.sleep(300)"
@@ -112,3 +114,30 @@ def test_the_python_api_launches_and_reads_a_run(tmp_path):
     assert [run.wait(timeout=30).state for run in (first, second)] == ["succeeded"] * 2
     assert first.name != second.name
     assert [line.text for line in tpuctl.open_run("latest", output=tmp_path).logs()] == ["hello"]
+
+
+def test_sigterm_reaches_the_command_and_costs_no_restart(cli):
+    code = f"import signal, sys; signal.signal(15, lambda *_: sys.exit(print('saved'))); {SLEEP}"
+    cli("launch", python(cli, code, cluster={"restarts": 0}), "--name", "spot", "--detach")
+    (program,) = sleepers(run := tpuctl.open_run(cli.folder / "runs/spot"), 1)
+    program.parent().terminate()
+    sleepers(run, 2)
+    assert "saved" in [line.text for line in run.logs(attempt=0)]
+    assert (run.status().state, run.why().kind) == ("running", "preempted")
+
+
+def test_delete_asks_and_never_touches_the_original_of_a_copy(cli):
+    cli("launch", python(cli, SLEEP), "--name", "live", "--detach")
+    (program,) = sleepers(run := tpuctl.open_run(cli.folder / "runs/live"), 1)
+    assert "still running" in cli("resume", "live", status=2).stderr
+    run.collect(cli.folder / "copy")
+    cli("delete", "./copy", "--yes")
+    assert not is_dead(program) and not (cli.folder / "copy").exists()
+
+    for answer, is_deleted in ((b"n\n", False), (b"y\n", True)):
+        ours, theirs = os.openpty()
+        os.write(ours, answer)
+        asked = subprocess.run([TPUCTL, "delete", run.url], stdin=theirs, capture_output=True, text=True)
+        os.close(ours), os.close(theirs)
+        assert "for good? [y/N]" in asked.stderr
+        assert (is_dead(program), not (cli.folder / "runs/live").exists()) == (is_deleted, is_deleted)

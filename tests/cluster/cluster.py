@@ -14,6 +14,7 @@ from kubernetes import client, config
 from tests.cluster import tools
 from tests.cluster.agent.settings import Image, Settings
 from tests.cluster.control_plane import ControlPlane
+from tests.cluster.gate import Gate
 from tests.cluster.gcs import Gcs
 from tests.cluster.processes import START_TIMEOUT, Server, free_ports, wait_for
 
@@ -28,6 +29,7 @@ CAPACITY = {"cpu": "224", "memory": "1440Gi", "ephemeral-storage": "1Ti", "pods"
 
 class Cluster:
     image = "example.com/workload:test"
+    gated_image = "example.com/workload:gated"  # reaches the bucket through `gate`
 
     def __init__(self, folder: Path, gcs: Gcs, stack: contextlib.ExitStack) -> None:
         self.folder = folder
@@ -35,6 +37,8 @@ class Cluster:
         self._images: dict[str, Image] = {}
         self._images_file = folder / "images.json"
         self.add_image(self.image)
+        self.gate = stack.enter_context(Gate(gcs.port))
+        self.add_image(self.gated_image, env=self.gate.env)
 
         self.control_plane = ControlPlane(folder, stack)
         self.kubeconfig = self.control_plane.kubeconfig
@@ -86,6 +90,21 @@ class Cluster:
                 arguments = (pod.metadata.name, "-n", pod.metadata.namespace)
                 self.kubectl("delete", "pod", *arguments, "--force", "--wait=false", "--ignore-not-found")
 
+    def lose_node(self, name: str) -> None:
+        """The node and its pods' processes vanish without a word. Another node takes its place in the pool."""
+        node = json.loads(self.kubectl("get", "node", name, "-o", "json"))
+        self._core.delete_node(name)
+        name = f"{name.partition('.')[0]}.{uuid.uuid4().hex[:4]}"
+        labels = node["metadata"]["labels"] | {"kubernetes.io/hostname": name}
+        capacity = {"capacity": node["status"]["capacity"]}
+        self._add_nodes([{"metadata": {"name": name, "labels": labels}, "spec": node["spec"], "status": capacity}])
+
+    def evict(self, namespace: str, pod: str, grace_seconds: int | None = None) -> None:
+        options = {} if grace_seconds is None else {"deleteOptions": {"gracePeriodSeconds": grace_seconds}}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}, **options}
+        path = f"/api/v1/namespaces/{namespace}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+
     def add_image(
         self,
         name: str,
@@ -122,7 +141,7 @@ class Cluster:
             health_port=health_port,
             pods_folder=str(self.folder / "pods"),
             images_file=str(self._images_file),
-            forwarded_ports=[self._gcs.port],
+            forwarded_ports=[self._gcs.port, self.gate.port],
             bwrap=str(tools.cluster_program("bwrap")),
         )
         settings_file = credentials.folder / "agent.json"
@@ -134,6 +153,7 @@ class Cluster:
             unshare.append("--map-root-user")
         command = [*unshare, sys.executable, "-m", "tests.cluster.agent", settings_file]
         agent = stack.enter_context(Server(self.folder / "agent.log", *command, cwd=CHECKOUT))
+        self.agent_pid = agent.process.pid
         agent.wait_until_serving(f"http://127.0.0.1:{health_port}/healthz")
 
     def _add_nodes(self, nodes: list[dict]) -> None:

@@ -115,12 +115,47 @@ class ControlPlane:
         config_file.write_text(json.dumps(config))
         server = self._start(self._jobset_dir / "jobset", f"--kubeconfig={self.kubeconfig}", f"--config={config_file}")
 
-        # The controller is no pod, so its webhooks are reached by URL instead of through a Service.
-        configurations = list(yaml.safe_load_all((self._jobset_dir / "webhooks.yaml").read_text()))
-        configurations = [each for each in configurations if "webhooks" in each]
+        self._register_webhooks(self._jobset_dir / "webhooks.yaml", webhook_port)
+        server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")
+
+    def start_kueue(self) -> None:
+        """With JobSets as its only kind of job. Those that name no queue are left alone."""
+        folder, credentials = tools.kueue_dir(), self.credentials.folder
+        self.kubectl("create", "-f", str(folder / "crds"))
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        webhook_port, health_port = free_ports(2)
+        config = {
+            "apiVersion": "config.kueue.x-k8s.io/v1beta2",
+            "kind": "Configuration",
+            "leaderElection": {"leaderElect": False},
+            "internalCertManagement": {"enable": False},
+            "webhook": {"host": "127.0.0.1", "port": webhook_port, "certDir": str(credentials)},
+            "health": {"healthProbeBindAddress": f"127.0.0.1:{health_port}"},
+            "metrics": {"bindAddress": "0"},
+            "integrations": {"frameworks": ["jobset.x-k8s.io/jobset"]},
+            "featureGates": {"VisibilityOnDemand": False},  # It would listen on every interface.
+        }
+        config_file = self._folder / "kueue.json"
+        config_file.write_text(json.dumps(config))
+        # It insists on a certificate under /etc, so it gets an /etc of its own.
+        own_etc = ["--dev-bind", "/", "/", "--tmpfs", "/etc", "--ro-bind", credentials, "/etc/kueue/metrics/certs"]
+        command = [tools.cluster_program("bwrap"), *own_etc, "--die-with-parent", folder / "kueue"]
+        flags = (f"--kubeconfig={self.kubeconfig}", f"--config={config_file}")
+        server = self.servers["kueue"] = self._stack.enter_context(Server(self._folder / "kueue.log", *command, *flags))
+        server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")
+        self._register_webhooks(folder / "webhooks.yaml", webhook_port, prefix="kueue-")
+
+    def _register_webhooks(self, file: Path, port: int, prefix: str = "") -> None:
+        """The controllers are no pods, so their webhooks are reached by URL instead of through a Service."""
+        configurations = [each for each in yaml.safe_load_all(file.read_text()) if "webhooks" in each]
         for configuration in configurations:
+            configuration["metadata"]["name"] = prefix + configuration["metadata"]["name"]
+            if prefix:
+                groups = (["kueue.x-k8s.io"], ["jobset.x-k8s.io"])
+                configuration["webhooks"] = [
+                    w for w in configuration["webhooks"] if w["rules"][0]["apiGroups"] in groups
+                ]
             for webhook in configuration["webhooks"]:
-                url = f"https://127.0.0.1:{webhook_port}{webhook['clientConfig']['service']['path']}"
+                url = f"https://127.0.0.1:{port}{webhook['clientConfig']['service']['path']}"
                 webhook["clientConfig"] = {"url": url, "caBundle": self.credentials.ca_bundle}
         self.kubectl("create", "-f", "-", input=yaml.safe_dump_all(configurations))
-        server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")

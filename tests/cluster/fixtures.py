@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tests.cluster.cluster import Cluster
     from tests.cluster.gcs import Gcs
 
-__all__ = ["cluster", "gcs", "kubeconfig", "wait_for"]
+__all__ = ["cluster", "gcs", "kubeconfig", "kueue", "wait_for"]
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +31,11 @@ def cluster(tmp_path_factory: pytest.TempPathFactory, gcs: "Gcs") -> Iterator["C
 
     with start_cluster(tmp_path_factory.mktemp("cluster"), gcs) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def kueue(cluster: "Cluster") -> None:
+    cluster.control_plane.start_kueue()
 
 
 @pytest.fixture(scope="session")

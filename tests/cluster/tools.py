@@ -15,6 +15,7 @@ import platformdirs
 KUBERNETES_VERSION = "1.34.3"
 JOBSET_VERSION = "v0.12.0"
 JOBSET_MODULE = f"sigs.k8s.io/jobset@{JOBSET_VERSION}"
+KUEUE_VERSION = "v0.17.0"
 FAKE_GCS_MODULE = "github.com/fsouza/fake-gcs-server@v1.56.1"
 CLUSTER_PACKAGES = (
     f"kubernetes-server={KUBERNETES_VERSION}",
@@ -78,6 +79,21 @@ def jobset_dir() -> Path:
     return _cached("jobset", [JOBSET_MODULE], install)
 
 
+def kueue_dir() -> Path:
+    """A folder with the controller (`kueue`), and the same module's `crds` and `webhooks.yaml`."""
+    module = f"sigs.k8s.io/kueue@{KUEUE_VERSION}"
+
+    def install(folder: Path) -> None:
+        _go(folder, "install", f"sigs.k8s.io/kueue/cmd/kueue@{KUEUE_VERSION}")
+        config = Path(json.loads(_go(folder, "mod", "download", "-json", module))["Dir"]) / "config" / "components"
+        (folder / "crds").mkdir()
+        for crd in (config / "crd" / "bases").iterdir():
+            shutil.copyfile(crd, folder / "crds" / crd.name)
+        shutil.copyfile(config / "webhook" / "manifests.yaml", folder / "webhooks.yaml")
+
+    return _cached("kueue", [module], install)
+
+
 def _cached(name: str, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
     digest = hashlib.sha256("\n".join(sorted(pins)).encode()).hexdigest()[:12]
     folder = cache_dir() / f"{name}-{digest}"
@@ -111,6 +127,6 @@ def _run(*command: str | Path, cwd: Path | None = None, env: dict[str, str] | No
 
 if __name__ == "__main__":
     try:
-        print(cluster_program("kubectl").parent, actionlint(), fake_gcs_server(), jobset_dir(), sep="\n")
+        print(cluster_program("kubectl").parent, actionlint(), fake_gcs_server(), jobset_dir(), kueue_dir(), sep="\n")
     except ToolError as error:
         sys.exit(str(error))

@@ -1,12 +1,10 @@
 """Runs as JobSets on the test cluster."""
 
-import json
-
 import pytest
 
 from tests.cluster.fixtures import wait_for
 from tests.manifests.test_jobset import AWKWARD
-from tests.support import REPOSITORY, SMALL_MODEL, Cli, losses
+from tests.support import REPOSITORY, SMALL_MODEL, losses
 from tpuctl.store.places import place
 
 pytestmark = pytest.mark.cluster
@@ -16,26 +14,8 @@ SLEEP = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(143)); 
 
 
 @pytest.fixture
-def cli(tmp_path, cluster, bucket):
-    namespace = cluster.new_namespace()
-    settings = {"OUTPUT": f"{bucket}/runs", "IMAGE": cluster.image, "NAMESPACE": namespace, "ON": "kubernetes"}
-    with Cli(tmp_path, cluster.env | {f"TPUCTL_{name}": value for name, value in settings.items()}) as cli:
-        cli.kubectl = lambda *arguments, **options: cluster.kubectl("-n", namespace, *arguments, **options)
-        cli.pods = lambda: json.loads(cli.kubectl("get", "pods", "-o", "json"))["items"]
-        yield cli
-
-
-@pytest.fixture
-def pool(cluster):
-    names = []
-
-    def add(name, *shape):
-        cluster.add_tpu_pool(name, *shape)
-        names.append(name)
-
-    yield add
-    for name in names:
-        cluster.remove_pool(name)
+def cli(kube):
+    return kube
 
 
 def status_once(cli, run, wanted):
@@ -119,7 +99,7 @@ def test_a_users_command_gets_its_text_and_secrets_and_its_logs_outlast_the_jobs
     assert cli.json("status", "own")["state"] == "succeeded"
 
 
-def test_a_crash_spends_the_restarts_and_an_eviction_does_not(cli):
+def test_a_crash_spends_the_restarts_and_an_eviction_does_not(cli, cluster):
     crash = cli.recipe(slice="cpu-1", command=["python", "-c", "raise SystemExit(65)"], cluster={"restarts": 1})
     status = cli.json("launch", crash, "--name", "crash", status=1)
     assert (status["attempts"], status["reason"]) == (2, "Host 0 exited with status 65.")
@@ -133,14 +113,11 @@ def test_a_crash_spends_the_restarts_and_an_eviction_does_not(cli):
         "--detach",
     )
     wait_for(lambda: cli("logs", "calm").stdout.count("up") == 2, 60, "both hosts")
-    victim = cli.pods()[1]["metadata"]
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim["name"]}}
-    path = f"/api/v1/namespaces/{victim['namespace']}/pods/{victim['name']}/eviction"
-    cli.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+    cluster.evict(cli.namespace, cli.pods()[1]["metadata"]["name"])
     wait_for(lambda: cli("logs", "calm", "--attempt", "1", status=None).stdout.count("up") == 2, 90, "the restart")
     stopped = cli.json("stop", "calm")
     assert (stopped["state"], stopped["attempts"], cli.pods()) == ("stopped", 2, [])
-    assert cli("logs", "calm").stdout.count("up") == 2
+    assert cli("logs", "calm").stdout.count("up") == 4
 
 
 def test_what_would_leave_a_run_without_pods_is_refused_or_named(cli):
@@ -149,7 +126,7 @@ def test_what_would_leave_a_run_without_pods_is_refused_or_named(cli):
         assert "`absent`" in cli("launch", recipe, "--set", f"cluster.{key}=absent", status=2).stderr
     assert cli.json("list") == {"runs": []}
     cli("launch", recipe, "--name", "typo", "--image", "no-such-image:1", "--detach")
-    assert "image's name" in status_once(cli, "typo", lambda status: "Image" in status["reason"])["fix"]
+    assert "image's name" in status_once(cli, "typo", lambda status: status["kind"] == "image_pull")["fix"]
     cli.kubectl("delete", "jobset", "typo", "--cascade=foreground")
     assert cli.json("wait", "typo", status=1)["state"] == "lost"
 
@@ -168,3 +145,59 @@ def test_rendered_manifests_run_through_kubectl_and_stop_reaches_the_workload(cl
     assert 200 not in [row["step"] for row in cli.json("checkpoints", "applied")["checkpoints"]]
     assert cli.json("export", "applied", "model")["step"] >= 400
     assert (cli.folder / "model/model.safetensors").exists()
+
+
+def test_an_own_image_keeps_every_attempts_log_unwatched_and_gets_sigterm_at_once(cli, cluster, bucket):
+    code = "import os, time; print('up', os.environ['TPUCTL_ATTEMPT'], end='', flush=True); time.sleep(600)"
+    recipe = cli.recipe(slice="cpu-1", image=cluster.image, command=["python", "-c", code], cluster={"restarts": 0})
+    cli("launch", recipe, "--name", "own", "--detach")
+
+    def running(attempt):
+        pods = [pod for pod in cli.pods() if pod["status"]["phase"] == "Running"]
+        return place(f"{bucket}/runs/own/attempts/{attempt:03}").files().get("hosts/000.json") and pods
+
+    # The program has no handler, and the grace period is longer than these waits.
+    cluster.evict(cli.namespace, wait_for(lambda: running(0))[0]["metadata"]["name"])
+    wait_for(lambda: running(1))
+    assert cli("stop", "own", timeout=60) and cli("logs", "own").stdout == "up 0\n[attempt 1] up 1\n"
+
+
+def test_a_second_jobset_cannot_write_to_a_run_and_resume_and_delete_leave_nothing(cli, bucket):
+    recipe = cli.recipe(slice="cpu-1", command=["sh", "-c", "echo $WORD"], env={"WORD": "one"})
+    cli("launch", recipe, "--name", "once")
+    before = place(bucket).files()
+    intruder = cli("render", recipe, "--name", "once").stdout.replace('name: "once"', 'name: "twin"')
+    cli.kubectl("apply", "-f", "-", input=intruder)
+    cli.kubectl("wait", "--for=condition=Failed", "jobset/twin", "--timeout=60s")
+    assert "belongs to another launch" in cli.kubectl("logs", "job/twin-slice-0")
+    assert place(bucket).files() == before
+    cli.kubectl("delete", "-f", "-", "--cascade=foreground", input=intruder)
+
+    assert cli.json("list")["runs"][0]["attempts"] == 1
+    cli("resume", "once", "--set", "env.WORD=two")
+    assert cli("logs", "once").stdout == "one\n[attempt 1] two\n"
+    assert cli.json("list")["runs"][0]["attempts"] == 2
+    assert cli.kubectl("get", "jobsets", "-o", "name").split() == ["jobset.jobset.x-k8s.io/once-r1"]
+    assert "Nothing was deleted" in cli("delete", "once", status=2).stderr
+    cli("delete", "once", "--yes")
+    assert (place(bucket).files(), cli.pods(), cli.kubectl("get", "jobsets")) == ({}, [], "")
+
+
+def test_every_cluster_option_is_admitted(cli):
+    claim = {"accessModes": ["ReadOnlyMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    cli.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "disk"}, "spec": claim})
+    cli.kubectl("create", "secret", "generic", "registry")
+    options = {
+        "mounts": [{"path": "/corpus", "bucket": "gs://corpus/text"}, {"path": "/disk", "claim": "disk"}],
+        "patch": {"pod": {"spec": {"tolerations": [{"key": "ours", "operator": "Exists"}]}}},
+    } | {"pull_secret": "registry", "host_network": True, "capacity": "flex-start", "keep_finished": "1h"}
+    recipe = cli.recipe(model="tiny", slice="v6e-4", train={"data": "/corpus/*.jsonl"}, cluster=options)
+    typo = "cluster.patch.pod.spec.hostNetwrok=true"
+    assert "cluster.patch" in cli("launch", recipe, "--set", typo, status=2).stderr
+    assert "Uploading" not in cli("launch", recipe, "--name", "all", "--detach").stderr
+    (pod,) = (each["spec"] for each in wait_for(cli.pods))
+    assert (pod["dnsPolicy"], pod["imagePullSecrets"]) == ("ClusterFirstWithHostNet", [{"name": "registry"}])
+    assert {"ours", "google.com/tpu"} <= {toleration["key"] for toleration in pod["tolerations"]}
+    assert pod["volumes"][2]["csi"]["volumeAttributes"]["mountOptions"].endswith("only-dir=text")
+    assert cli.kubectl("get", "jobset", "all", "-o", "jsonpath={.spec.ttlSecondsAfterFinished}") == "3600"
+    assert status_once(cli, "all", lambda status: status["kind"] == "mount")

@@ -1,9 +1,7 @@
 """Real runs on this machine, through the command line."""
 
 import shutil
-import signal
 
-import psutil
 import pytest
 
 import tpuctl
@@ -127,24 +125,48 @@ def test_four_hosts_give_one_devices_results_and_two_go_on_from_their_checkpoint
     assert folder.checkpoints.steps() == {3: True, 6: True}
 
 
-def test_a_killed_run_resumes_with_identical_losses(small):
+def test_stop_saves_in_mid_evaluation_and_resume_goes_on_with_other_steps_and_another_slice(small):
+    cli, expected = small
+    write_jsonl(cli.folder / "endless.jsonl", TEXTS * 3000)
+    keep_rate = "--set=train.optimizer.decay_until=6"
+    cli("launch", "recipe.yaml", "--name", "paused", "--detach", "--set=eval.data.path=endless.jsonl", keep_rate)
+    run = tpuctl.open_run(cli.folder / "runs/paused")
+    wait_for(lambda: run.status().phase == "evaluating", 120, "the evaluation of step 3")
+    assert "stopped, at checkpoint 3" in cli("stop", "paused").stderr
+
+    refused = cli("resume", "paused", "--set=train.steps=2", "--set=train.optimizer.name=sgd", status=2).stderr
+    assert "already saved step 3" in refused and "optimizer.name: checkpoint 3 depends on it" in refused
+    cli("resume", "paused", "--set=eval.data.path=held-out/*.jsonl", "--set=slice=cpu-2")
+    assert_same_results(run.results(), expected)
+    assert "already succeeded" in cli("resume", "paused", status=2).stderr
+
+    status = cli.json("resume", "paused", "--set=train.steps=8", "--set=decode=null", "--set=eval=null")
+    assert (status["step"], status["attempts"], status["slice"]) == (8, 3, "cpu-2")
+    assert [row["step"] for row in run.results()["train"]] == list(range(1, 9))
+
+
+def test_a_host_that_waits_for_its_data_is_named_with_its_stack(small):
+    """The sixth batch of the second row never comes, as from a dead mount."""
     cli, _ = small
-    longer = [
-        "--set=train.steps=900",
-        "--set=train.checkpoint={every: 100, keep: 2}",
-        "--set=eval=null",
-        "--set=decode=null",
-    ]
-    cli("launch", "recipe.yaml", "--name", "calm", *longer)
-    cli("launch", "recipe.yaml", "--name", "killed", "--detach", *longer)
-    folder = RunFolder(place(cli.folder / "runs/killed"))
-    wait_for(folder.checkpoints.complete_steps, 120, "a checkpoint")
-    (program,) = psutil.Process(folder.attempt(0).start()["processes"][1][0]).children()
-    program.send_signal(signal.SIGKILL)
-    assert cli.json("wait", "killed")["attempts"] == 2
-    assert "Resuming from checkpoint" in cli("logs", "killed", "--attempt", "1").stdout
-    assert losses(cli.json("results", "killed")) == losses(cli.json("results", "calm"))
-    assert folder.checkpoints.steps() == {800: True, 900: True}
+    hook = "from tpuctl_workloads.data import lanes\nimport time\nfill = lanes.SyntheticLane.fill\n"
+    hook += (
+        "lanes.SyntheticLane.fill = lambda s, r: time.sleep(600) if (s._lane, s.position) == (1, [5]) else fill(s, r)"
+    )
+    (cli.folder / "hook").mkdir()
+    (cli.folder / "hook/sitecustomize.py").write_text(f"import sys\nif 'program' in sys.orig_argv[-1]: exec({hook!r})")
+    recipe = cli.recipe(
+        "stuck.yaml",
+        model=SMALL_MODEL,
+        slice={"type": "cpu-2", "chips_per_host": 1},
+        train={"batch_size": 2, "sequence_length": 16},
+        cluster={"restarts": 0, "deadlines": {"step": 4}},
+        env={"PYTHONPATH": str(cli.folder / "hook")},
+    )
+    cli("launch", recipe, "--name", "stuck", status=1)
+    found = cli.json("why", "stuck")
+    assert found["cause"] == "Host 1 hung while training at step 5: the others wait for it."
+    assert "__next__" in "".join(found["evidence"])
+    assert all("in _loop" in cli("logs", "stuck", "--host", host).stdout for host in range(2))
 
 
 def test_training_ends_with_its_epochs_and_the_steps_in_flight_change_nothing(small):
@@ -174,6 +196,7 @@ def test_a_step_that_is_not_finite_fails_at_once_and_is_not_saved(small, name, d
     changes = [optimizer, "train.checkpoint.every=1", "eval=null"]
     status = cli.json("launch", "recipe.yaml", "--name", name, *(f"--set={change}" for change in changes), status=1)
     assert (status["state"], status["attempts"]) == ("failed", 1)
+    assert cli.json("why", name)["kind"] == "not_finite"
     assert status["reason"].startswith(f"Step {len(saved) + 1} is not finite") and name in status["reason"]
     assert [row["step"] for row in cli.json("checkpoints", name)["checkpoints"]] == saved
 
@@ -185,6 +208,7 @@ def test_a_bad_row_on_one_host_is_the_cause_and_is_not_retried(small):
     result = cli("launch", "recipe.yaml", "--name", "late", *(f"--set={change}" for change in changes), status=1)
     assert "late.jsonl:1501: the row has no" in result.stderr and "Traceback" not in result.stderr
     assert cli.json("status", "late")["attempts"] == 1
+    assert cli.json("why", "late")["kind"] == "bad_input"
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_training(small):

@@ -112,6 +112,29 @@ def test_users_text_stays_text(text):
     recipe = Recipe(slice="v5e-8", image="mine:1", command=["echo", text], env={"NOTE": text})
     config_map, jobset = rendered(recipe=recipe)
     container = pod_of(jobset)["containers"][0]
-    assert (container["image"], container["command"]) == ("mine:1", ["echo", text.replace("$", "$$")])
+    assert (container["image"], container["args"]) == ("mine:1", ["echo", text.replace("$", "$$")])
+    patched = rendered(
+        recipe=recipe.edited({("cluster", "patch", "jobset"): {"metadata": {"annotations": {"a": text}}}})
+    )
+    assert (pod_of(patched[1]), patched[1]["metadata"]["annotations"]["a"]) == (pod_of(jobset), text)
     assert env_of(jobset)["NOTE"] == text.replace("$", "$$")
     assert json.loads(config_map["data"]["recipe.json"])["env"] == {"NOTE": text}
+
+
+def test_a_patch_merges_mappings_and_named_items_and_replaces_the_rest():
+    patch = "{container: {command: [mine], env: [{name: JAX_PLATFORMS, value: tpu}, {name: NEW, value: 'no'}]}}"
+    plain, patched = rendered()[1], rendered(f"cluster.patch={patch}")[1]
+    assert env_of(patched) == env_of(plain) | {"JAX_PLATFORMS": "tpu", "NEW": "no"}
+    assert pod_of(patched)["containers"][0]["command"] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"), [("90", 90), ("'90'", 90), ("1h30m", 5400), ("1.5 H", 5400), ("2min", 120)]
+)
+def test_a_time_limit_is_written_as_people_write_it(written, seconds):
+    recipe = Recipe(slice="cpu-1", image="mine:1", command=["true"]).as_data()
+    limit = tpuctl.load_recipe("quickstart", [f"cluster.time_limit={written}"]).cluster.time_limit
+    assert (
+        job_of(rendered(recipe=Recipe(**recipe | {"cluster": {"time_limit": limit}}))[1])["activeDeadlineSeconds"]
+        == seconds
+    )

@@ -8,7 +8,7 @@ from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.store.collect import collect, fetch_files
 from tpuctl.store.output import Output
 from tpuctl.store.places import place
-from tpuctl.store.records import Failure
+from tpuctl.store.records import Failure, Heartbeat, now
 from tpuctl.store.run_folder import RunFolder
 
 
@@ -115,3 +115,33 @@ def test_fetching_reports_what_vanished_and_stays_in_its_destination(storage, tm
     with pytest.raises(TpuctlError, match="2 of 3 files"):
         fetch_files(storage / "inner", {"gone": 1, "../outside": 1, "here": 1}, tmp_path / "to/copy")
     assert place(tmp_path / "to").files() == {"copy/here": 1}
+
+
+def test_collect_mends_a_damaged_copy_and_clears_away_a_killed_download(storage, tmp_path):
+    folder = new_run(storage)
+    add_checkpoint(folder, 1)
+    collect(folder, tmp_path / "copy")
+    weights, mark = (tmp_path / "copy/checkpoints/1" / name for name in ("params/data", "commit_success.txt"))
+    weights.write_bytes(b"weigh?s")
+    (leftover := weights.with_name(".tpuctl-partial-0")).write_bytes(b"wei")
+    untouched = mark.stat().st_ino
+    collect(folder, tmp_path / "copy")
+    assert (weights.read_bytes(), leftover.exists(), mark.stat().st_ino) == (b"weights", False, untouched)
+
+
+def test_a_host_that_only_lost_its_peer_is_never_the_cause(storage):
+    attempt = new_run(storage).attempt(0)
+    for host in range(3):
+        attempt.beat(host, Heartbeat(step=7))
+    attempt.record_failure(Failure(host=0, exit_code=1, message="lost contact", is_symptom=True))
+    attempt.record_failure(Failure(host=1, exit_code=143, message="told to stop"))
+    assert (attempt.cause(3).host, attempt.cause(3).kind) == (2, "host_vanished")
+
+
+def test_of_two_writers_one_gets_a_resume_a_launch_or_a_host(storage):
+    folder = new_run(storage)
+    resumes = [folder.record.model_copy(update={"resume": 1, "resumed": now()}) for _ in range(2)]
+    assert [RunFolder(folder.root).claim(record) for record in resumes] == [True, False]
+    assert (folder.is_superseded(0), folder.is_superseded(1), folder.refresh()) == (True, False, resumes[0])
+    assert [folder.claim_for(owner, 1) for owner in "aba"] == [True, False, True]
+    assert [folder.attempt(0).claim_host(0) for _ in range(2)] == [True, False]

@@ -11,12 +11,12 @@ from typing import Any
 
 import urllib3
 from kubernetes import config
-from kubernetes.client import ApiException
+from kubernetes.client import ApiClient, ApiException, Configuration
 
 from tpuctl.backends.protocol import Unreachable
 from tpuctl.spec.errors import TpuctlError
 
-_TIMEOUT_SECONDS = (5, 30)
+_TIMEOUT_SECONDS = (5, 15)
 _CREDENTIALS = "Run `gcloud container clusters get-credentials CLUSTER --location LOCATION`, or set KUBECONFIG."
 
 # urllib3 warns of each retry, and the last error says the same.
@@ -32,17 +32,35 @@ class ApiError(TpuctlError):
 
 class KubeApi:
     def __init__(self, kubeconfig: str, context: str | None) -> None:
+        self._kubeconfig = kubeconfig
         try:
             contexts, current = config.list_kube_config_contexts(kubeconfig)
             self.context: str = context or current["name"]
-            self._client = config.new_client_from_config(kubeconfig, self.context)
-        except Exception as error:  # The loader lets YAML's, the file system's and credential plugins' errors through.
+        except Exception as error:  # The loader lets YAML's and the file system's errors through.
             raise Unreachable(f"No cluster can be reached with {kubeconfig}: {error}", _CREDENTIALS) from error
+        self._client = self._new_client()
         settings = next(entry["context"] for entry in contexts if entry["name"] == self.context)
         self.default_namespace: str = settings.get("namespace") or "default"
         self.server: str = self._client.configuration.host
 
+    def _new_client(self) -> Any:
+        configuration = Configuration(retries=1)
+        try:
+            config.load_kube_config(self._kubeconfig, self.context, configuration)
+        except Exception as error:  # So are those of credential plugins.
+            raise Unreachable(f"No cluster can be reached with {self._kubeconfig}: {error}", _CREDENTIALS) from error
+        return ApiClient(configuration)
+
     def request(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
+        try:
+            return self._request(method, path, body, query)
+        except ApiError as error:
+            if error.status != 401:
+                raise
+        self._client = self._new_client()  # The token has expired, and the kubeconfig or its plugin has a new one.
+        return self._request(method, path, body, query)
+
+    def _request(self, method: str, path: str, body: Any, query: dict[str, Any]) -> bytes:
         headers = {"Accept": "application/json, */*", "Content-Type": "application/json"}
         parameters = [(name, value) for name, value in query.items() if value is not None]
         try:

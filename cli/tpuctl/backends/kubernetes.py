@@ -1,17 +1,18 @@
 """Runs as JobSets."""
 
-import base64
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
-from tpuctl.backends.jobset_state import Object, observation_of, pod_source
+from tpuctl.backends.jobset_state import observation_of
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
+from tpuctl.backends.kube_checks import check_references, with_priority_found
+from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, name_of, pod_source
 from tpuctl.backends.protocol import Observation, Placement, Unreachable
 from tpuctl.manifests import jobset as manifests
+from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.names import jobset_name
 from tpuctl.spec.recipe import Recipe
@@ -22,51 +23,15 @@ from tpuctl.store.logs import LogLine, timestamp
 from tpuctl.store.redaction import redactor
 from tpuctl.store.run_folder import RunFolder
 
-log = logging.getLogger(__name__)
-
-_JOBSET_API = "/apis/jobset.x-k8s.io/v1alpha2"
-_STOP_SECONDS = manifests.GRACE_SECONDS + 120
-
-
-class _Objects:
-    """One run's objects on a cluster."""
-
-    def __init__(self, api: KubeApi, namespace: str, name: str) -> None:
-        self.api, self.name = api, name
-        self.core = f"/api/v1/namespaces/{namespace}"
-        self.jobsets = f"{_JOBSET_API}/namespaces/{namespace}/jobsets"
-        self.jobset = f"{self.jobsets}/{name}"
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> "_Objects":
-        handle = folder.record.handle
-        api = connect(handle.get("context"))
-        if handle.get("server", api.server) != api.server:
-            message = f"It ran on {handle['server']}, and the context {api.context} now points at {api.server}."
-            raise Unreachable(message, "Use a kubeconfig that has that cluster.")
-        return cls(api, handle["namespace"], handle["jobset"])
-
-    def own_jobset(self, folder: RunFolder) -> Object | None:
-        """A JobSet of the same name may belong to a run in another bucket, or this folder may be a copy."""
-        jobset = self.api.get(self.jobset)
-        annotations = jobset["metadata"].get("annotations", {}) if jobset else {}
-        return jobset if annotations.get(manifests.RUN_FOLDER_KEY) == folder.url else None
-
-    def pods(self) -> list[Object]:
-        return self.api.get(f"{self.core}/pods", labelSelector=f"jobset.sigs.k8s.io/jobset-name={self.name}")["items"]
-
-    def secret(self, reference: str) -> str | None:
-        name, key = reference.split("/")
-        value = (self.api.get(f"{self.core}/secrets/{name}") or {}).get("data", {}).get(key)
-        return None if value is None else base64.b64decode(value).decode(errors="replace")
+_SECONDS_BEYOND_GRACE = 120
 
 
 class KubernetesBackend:
     name = "kubernetes"
     sees_local_files = False
 
-    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings) -> Placement:
-        image = recipe.image or settings.image
+    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings, resume: int = 0) -> Placement:
+        image, log_image = recipe.image or settings.image, manifests.log_image_for(recipe, settings.image)
         assert image
         api = connect(settings.kube_context)
         chips_per_host = settings.chips_per_host
@@ -74,60 +39,63 @@ class KubernetesBackend:
             chips_per_host = _chips_per_node(api, recipe.slice.resolve())
         recipe = resolved(recipe, chips_per_host)
         namespace = recipe.cluster.namespace or settings.namespace or api.default_namespace
-        objects = _Objects(api, namespace, jobset_name(folder.name, recipe.slice.resolve()))
-        config_map, jobset = manifests.parse_manifests(
-            manifests.render_manifests(recipe, folder.name, folder.url, image, namespace)
-        )
-        if not api.get(_JOBSET_API):
+        objects = RunObjects(api, namespace, jobset_name(folder.name, recipe.slice.resolve(), resume))
+        if not api.get(JOBSET_API):
             fix = "Install JobSet v0.10.1 or later: https://jobset.sigs.k8s.io/docs/installation/"
             raise TpuctlError(f"The cluster {api.context} has no JobSet controller.", fix)
-        with _explaining_refusal(objects.name, namespace):
+        recipe = with_priority_found(objects, recipe)
+        target = manifests.Target(folder.name, folder.url, image, namespace, log_image, resume)
+        config_map, jobset = manifests.parse_manifests(manifests.render_manifests(recipe, target))
+        with _explaining_refusal(objects, recipe):
             api.create(objects.jobsets, jobset, dry_run=True)
             api.create(f"{objects.core}/configmaps", config_map, dry_run=True)
-        _check_references(objects, recipe, namespace)
+        check_references(objects, recipe)
         handle = {"context": api.context, "server": api.server, "namespace": namespace, "jobset": objects.name}
-        return Placement(recipe, handle, image)
+        return Placement(recipe, handle, image, log_image)
 
     def start(self, folder: RunFolder) -> None:
-        record, objects = folder.record, _Objects.of(folder)
-        namespace, recipe = record.handle["namespace"], Recipe.model_validate(record.recipe)
-        text = manifests.render_manifests(recipe, folder.name, folder.url, record.image or "", namespace)
-        config_map, jobset = manifests.parse_manifests(text)
-        with _explaining_refusal(objects.name, namespace):
+        record, objects = folder.record, RunObjects.of(folder)
+        recipe = Recipe.model_validate(record.recipe)
+        where = (folder.name, folder.url, record.image or "", objects.namespace)
+        target = manifests.Target(*where, record.log_image, record.resume, record.first_attempt)
+        config_map, jobset = manifests.parse_manifests(manifests.render_manifests(recipe, target))
+        with _explaining_refusal(objects, recipe):
             uid = objects.api.create(objects.jobsets, jobset)["metadata"]["uid"]
         try:
             # Pods wait for their ConfigMap, so it can come second, and be deleted with the JobSet that owns it.
             owner = {"apiVersion": jobset["apiVersion"], "kind": jobset["kind"], "name": objects.name, "uid": uid}
             config_map["metadata"]["ownerReferences"] = [owner]
             objects.api.create(f"{objects.core}/configmaps", config_map)
-            folder.attempt(0).record_start({"uid": uid})
+            folder.attempt(record.first_attempt).record_start({"uid": uid})
         except BaseException:
             objects.api.delete(objects.jobset)
             raise
 
     def observe(self, folder: RunFolder) -> Observation:
-        objects = _Objects.of(folder)
+        objects = RunObjects.of(folder)
         try:
-            if not (jobset := objects.own_jobset(folder)):
-                return Observation("lost", "Its JobSet is gone.", "It was deleted other than by `tpuctl stop`.")
-            return observation_of(jobset, objects.pods(), folder.record.hosts, _hosts_per_slice(jobset))
+            if jobset := objects.own_jobset(folder):
+                return observation_of(objects, jobset, folder.record)
         except ApiError as error:
             raise Unreachable(error.message, error.fix) from error
+        fix = f"It was deleted other than by `tpuctl stop`. To go on: tpuctl resume {folder.name}"
+        return Observation("lost", Cause("lost", "Its JobSet is gone.", fix))
 
     def stop(self, folder: RunFolder) -> None:
-        objects = _Objects.of(folder)
+        objects = RunObjects.of(folder)
         if not objects.own_jobset(folder):
             return
         objects.api.delete(objects.jobset)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while objects.pods() or objects.api.get(objects.jobset):
+        seconds = Recipe.model_validate(folder.record.recipe).cluster.grace_period + _SECONDS_BEYOND_GRACE
+        deadline = time.monotonic() + seconds
+        while objects.api.get(objects.jobset) or objects.pods():
             if time.monotonic() > deadline:
                 fix = "A node may be down. Run `tpuctl stop` again, or look with `kubectl get pods`."
-                raise TpuctlError(f"The pods of {objects.name} are still there after {_STOP_SECONDS} s.", fix)
+                raise TpuctlError(f"The pods of {objects.name} are still there after {seconds} s.", fix)
             time.sleep(0.5)
 
     def uncollected_logs(self, folder: RunFolder, since_seconds: int | None = None) -> list[LogLine]:
-        objects = _Objects.of(folder)
+        objects = RunObjects.of(folder)
         if not (jobset := objects.own_jobset(folder)):
             return []
         try:
@@ -137,7 +105,7 @@ class KubernetesBackend:
             raise Unreachable("The pods' logs cannot be cleared of secrets that you may not read.", fix) from error
 
         def of_pod(pod: Object) -> list[LogLine]:
-            path = f"{objects.core}/pods/{pod['metadata']['name']}/log"
+            path = f"{objects.core}/pods/{name_of(pod)}/log"
             try:
                 data = objects.api.request(
                     "GET", path, container=manifests.CONTAINER, timestamps="true", sinceSeconds=since_seconds
@@ -146,20 +114,20 @@ class KubernetesBackend:
                 if error.status in (400, 404):  # It has not started, or has just gone.
                     return []
                 raise
-            source = pod_source(pod, _hosts_per_slice(jobset))
-            lines = (line.partition(" ") for line in data.decode(errors="replace").split("\n"))
+            restarts, host = pod_source(pod, jobset)
+            lines = data.decode(errors="replace").split("\n")
+            if pod["status"].get("phase") == "Running":
+                lines.pop()  # The rest of that line is yet to come.
             return [
-                LogLine(timestamp(datetime.fromisoformat(at)), *source, redact(text))
-                for at, _, text in lines
+                LogLine(
+                    timestamp(datetime.fromisoformat(at)), folder.record.first_attempt + restarts, host, redact(text)
+                )
+                for at, _, text in (line.partition(" ") for line in lines)
                 if at.endswith("Z")
             ]
 
         with ThreadPoolExecutor(8) as pool:
             return [line for lines in pool.map(of_pod, objects.pods()) for line in lines]
-
-
-def _hosts_per_slice(jobset: Object) -> int:
-    return int(jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["completions"])
 
 
 def _chips_per_node(api: KubeApi, slice_: Slice) -> int | None:
@@ -173,35 +141,16 @@ def _chips_per_node(api: KubeApi, slice_: Slice) -> int | None:
 
 
 @contextlib.contextmanager
-def _explaining_refusal(name: str, namespace: str) -> Iterator[None]:
+def _explaining_refusal(objects: RunObjects, recipe: Recipe) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
         if error.status == 409:
-            raise InputError(f"The namespace {namespace} already has `{name}`.", "Choose another --name.") from error
+            message = f"The namespace {objects.namespace} already has `{objects.name}`."
+            raise InputError(message, "Choose another --name.") from error
         if error.status == 404:
-            raise InputError(
-                f"The cluster has no namespace `{namespace}`.", "Create it, or set `cluster.namespace`."
-            ) from error
+            message = f"The cluster has no namespace `{objects.namespace}`."
+            raise InputError(message, "Create it, or set `cluster.namespace`.") from error
+        if error.status in (400, 422) and any(recipe.cluster.patch.model_dump().values()):
+            raise InputError(error.message, "Correct `cluster.patch`; `tpuctl render` shows the result.") from error
         raise
-
-
-def _check_references(objects: _Objects, recipe: Recipe, namespace: str) -> None:
-    """Without these the Job could make no pod, and would say so only in an event."""
-    cluster = recipe.cluster
-    needed = {
-        "service_account": cluster.service_account and f"{objects.core}/serviceaccounts/{cluster.service_account}",
-        "priority": cluster.priority and f"/apis/scheduling.k8s.io/v1/priorityclasses/{cluster.priority}",
-    }
-    for key, path in needed.items():
-        with contextlib.suppress(ApiError):  # Not everyone who may launch may look.
-            if path and not objects.api.get(path):
-                raise InputError(
-                    f"cluster.{key}: the cluster has no `{getattr(cluster, key)}`.", "Create it, or remove the key."
-                )
-    for variable, reference in recipe.secrets.items():
-        with contextlib.suppress(ApiError):
-            if objects.secret(reference) is None:
-                name, key = reference.split("/")
-                command = f"kubectl -n {namespace} create secret generic {name} --from-literal={key}=…"
-                log.warning("The pods will wait until the Secret for %s exists: %s", variable, command)

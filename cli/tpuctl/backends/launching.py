@@ -3,6 +3,7 @@
 import logging
 import platform
 import subprocess
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -37,40 +38,60 @@ def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> li
 def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_checked: bool = False) -> RunFolder:
     if not files_checked and (problems := launch_problems(settings, recipe, [])):
         raise RecipeError(*problems)
-    backend_name = _backend_name(recipe, settings)
-    if backend_name == "kubernetes" and (missing := _missing_settings(recipe, settings)):
-        raise _no_cluster(recipe, missing)
-    backend, output = backend_named(backend_name), Output(settings.runs_location)
+    _check_settings(recipe, settings)
+    folder = _unused_folder(recipe, name, Output(settings.runs_location))
+    record, uploads = prepare(recipe, folder, settings, {})
+    if not folder.claim(record):
+        raise _name_taken(folder)
+    start_claimed(folder, uploads)
+    return folder
+
+
+def prepare(
+    recipe: Recipe, folder: RunFolder, settings: Settings, resumption: dict[str, Any]
+) -> tuple[RunRecord, dict[Place, Path]]:
+    """The run's record and the files to upload. Changes nothing."""
+    _check_settings(recipe, settings)
+    backend, resume = backend_named(_backend_name(recipe, settings)), resumption.get("resume", 0)
     if recipe.model and not recipe.command:
-        recipe = recipe.model_copy(update={"model": with_checkpoint_found(recipe.model, output)})
+        model = with_checkpoint_found(recipe.model, Output(settings.runs_location))
+        recipe = recipe.model_copy(update={"model": model})
     warn_of_waste(recipe)
-    folder = _unused_folder(recipe, name, output)
     uploads: dict[Place, Path] = {}
     if not backend.sees_local_files:
-        recipe, uploads = plan_uploads(recipe, folder)
-    placement = backend.place(recipe, folder, settings)
+        recipe, uploads = plan_uploads(recipe, folder, f"resume-{resume:03}-" if resume else "")
+    placement = backend.place(recipe, folder, settings, resume)
     record = RunRecord(
         name=folder.name,
         recipe=placement.recipe.as_data(),
+        requested={key: recipe.as_data()[key] for key in ("slice", "parallelism")},
         hosts=placement.recipe.slice.resolve().total_hosts,
         backend=backend.name,
         handle=placement.handle,
         image=placement.image,
+        log_image=placement.log_image,
         image_digest=(placement.image or "").partition("@")[2] or None,
         versions={"tpuctl": __version__, "python": platform.python_version()},
         git=_git_state(),
     )
-    if not folder.claim(record):
-        raise _name_taken(folder)
+    return record.model_copy(update=resumption), uploads
+
+
+def start_claimed(folder: RunFolder, uploads: dict[Place, Path], first: Callable[[], None] = lambda: None) -> None:
     try:
+        first()
         _upload(uploads)
-        backend.start(folder)
+        backend_named(folder.record.backend).start(folder)
     except BaseException:
-        # Nothing ran, so the name is free again. If something did, its folder must stay.
-        if not folder.attempt(0).has_started():
+        # Nothing ran, so the claim is undone. If something did, it must stay.
+        if not folder.attempt(folder.record.first_attempt).has_started():
             folder.release()
         raise
-    return folder
+
+
+def _check_settings(recipe: Recipe, settings: Settings) -> None:
+    if _backend_name(recipe, settings) == "kubernetes" and (missing := _missing_settings(recipe, settings)):
+        raise _no_cluster(recipe, missing)
 
 
 def _backend_name(recipe: Recipe, settings: Settings) -> str:

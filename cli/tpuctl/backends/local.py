@@ -15,6 +15,7 @@ import psutil
 from tpuctl.backends import processes
 from tpuctl.backends.extras import require_extra
 from tpuctl.backends.protocol import Observation, Placement, Unreachable
+from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError, listed
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
@@ -25,7 +26,6 @@ from tpuctl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 30
 KEEPER_READY = "ready"
 _MAX_PROCESSES = 32
 
@@ -34,7 +34,7 @@ class LocalBackend:
     name = "local"
     sees_local_files = True
 
-    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings) -> Placement:
+    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings, resume: int = 0) -> Placement:
         recipe = resolved(recipe)
         _check_hardware(recipe.slice.resolve())
         if not recipe.command:
@@ -50,7 +50,9 @@ class LocalBackend:
             )
         if recipe.image:
             log.warning("A local run uses no image, so %s is ignored.", recipe.image)
-        return Placement(recipe, {"machine": socket.gethostname()})
+        if recipe.cluster.mounts:
+            log.warning("A local run mounts nothing, so it finds this machine's files at those paths.")
+        return Placement(recipe, {"machine": socket.gethostname(), "folder": _identity_of(folder)})
 
     def start(self, folder: RunFolder) -> None:
         command = [sys.executable, "-P", "-m", "tpuctl.backends.local_keeper", folder.url]
@@ -70,7 +72,8 @@ class LocalBackend:
         attempt = folder.last_attempt().number
         if any(map(processes.find, self._processes(folder))):
             return Observation("running", attempt=attempt)
-        return Observation("lost", "Its processes are gone.", "The machine restarted, or they were killed.", attempt)
+        fix = f"The machine restarted, or they were killed. To go on: tpuctl resume {folder.name}"
+        return Observation("lost", Cause("lost", "Its processes are gone.", fix), attempt)
 
     def stop(self, folder: RunFolder) -> None:
         started = self._processes(folder)
@@ -80,7 +83,7 @@ class LocalBackend:
         for process in running[:1] if has_keeper else running:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
-        deadline = time.monotonic() + GRACE_SECONDS + 10
+        deadline = time.monotonic() + Recipe.model_validate(folder.record.recipe).cluster.grace_period + 10
         while any(map(processes.find, started)) and time.monotonic() < deadline:
             time.sleep(0.05)
         for leader in self._processes(folder):
@@ -91,6 +94,8 @@ class LocalBackend:
 
     def _processes(self, folder: RunFolder) -> list[processes.Identity]:
         machine = folder.record.handle.get("machine")
+        if folder.record.handle.get("folder", _identity_of(folder)) != _identity_of(folder):
+            return []  # This is a copy, and the processes are the original's.
         last = folder.last_attempt()
         # The keeper records a new attempt a moment after its hosts start.
         start = last.start() or folder.attempt(max(last.number - 1, 0)).start() or {}
@@ -99,6 +104,10 @@ class LocalBackend:
         if machine != socket.gethostname() and not any(map(processes.find, identities)):
             raise Unreachable(f"It was started on another machine, {machine}.", "Run tpuctl there.")
         return identities
+
+
+def _identity_of(folder: RunFolder) -> str:
+    return str(Path(folder.url).resolve()) if folder.is_on_disk else folder.url
 
 
 def _check_hardware(slice_: Slice) -> None:

@@ -1,5 +1,6 @@
 """The detached process behind a local run: it starts the hosts, restarts them together, and records the end."""
 
+import itertools
 import json
 import os
 import signal
@@ -13,14 +14,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpuctl.backends import processes
-from tpuctl.backends.local import GRACE_SECONDS, KEEPER_READY
+from tpuctl.backends.local import KEEPER_READY
+from tpuctl.spec import causes
+from tpuctl.spec.exit_codes import TERMINATED
 from tpuctl.spec.host import WORKLOAD_MODULE, Host, jax_environment
 from tpuctl.spec.recipe import Recipe
+from tpuctl.store.attempts import Attempt
 from tpuctl.store.places import place
 from tpuctl.store.records import Ending, Failure
-from tpuctl.store.run_folder import Attempt, RunFolder
+from tpuctl.store.run_folder import RunFolder
 
 _POLL_SECONDS = 0.05
+# After a crash or a hang nothing can be saved, so the hosts get only the time to write their logs.
+_SECONDS_AFTER_A_CRASH = 10
 
 
 class Keeper:
@@ -32,22 +38,23 @@ class Keeper:
         self.stopping = threading.Event()
 
     def keep(self, on_start: Callable[[], None]) -> None:
-        for number in range(self._recipe.cluster.restarts + 1):
+        first, restarts_left = self._folder.record.first_attempt, self._recipe.cluster.restarts
+        for number in itertools.count(first):
             attempt = self._folder.attempt(number)
-            failure = self._run(attempt, on_start if number == 0 else lambda: None)
-            if not failure or failure.fatal or self.stopping.is_set():
+            failure = self._run(attempt, on_start if number == first else lambda: None)
+            restarts_left -= bool(failure and failure.kind != causes.PREEMPTED)
+            if not failure or failure.fatal or restarts_left < 0 or self.stopping.is_set():
                 break
-        if not failure:
-            attempt.end(Ending(state="succeeded"))
-        elif self.stopping.is_set():
-            attempt.end(Ending(state="stopped"))
+        if failure and not self.stopping.is_set():
+            attempt.end(Ending.of("failed", failure.cause))
         else:
-            attempt.end(Ending(state="failed", reason=failure.message, fix=failure.fix))
+            attempt.end(Ending.of("stopped" if failure else "succeeded"))
 
     def _run(self, attempt: Attempt, on_start: Callable[[], None]) -> Failure | None:
         coordinator = f"127.0.0.1:{_free_port()}"
         hosts = [self._start_host(attempt.number, index, coordinator) for index in range(self._slice.total_hosts)]
         identities = [processes.identify(host.pid) for host in hosts]
+        grace = self._recipe.cluster.grace_period
         try:
             attempt.record_start({"processes": [processes.identify(os.getpid()), *identities]})
             on_start()
@@ -57,22 +64,24 @@ class Keeper:
             # A supervisor that was killed has left no word of its own.
             for index, code in enumerate(codes):
                 if code:
-                    message = f"The supervisor of host {index} ended with status {128 - code if code < 0 else code}."
-                    fix = "If nobody killed it, check the machine's memory and disk, and access to the run folder."
-                    attempt.record_failure(Failure(host=index, exit_code=abs(code), message=message, fix=fix))
+                    attempt.record_failure(_of_supervisor(index, 128 - code if code < 0 else code))
+            if (first := attempt.first_failure()) and not first.leaves_time_to_save and not self._recipe.command:
+                grace = min(grace, _SECONDS_AFTER_A_CRASH)
         finally:
-            _end(hosts, identities)
+            _end(hosts, identities, grace)
         if not any(host.returncode for host in hosts):
             return None
-        return attempt.first_failure() or Failure(
-            host=0, exit_code=1, message="The hosts were stopped as they started."
-        )
+        return attempt.cause(len(hosts)) or _of_supervisor(0, TERMINATED)
 
     def _start_host(self, attempt: int, index: int, coordinator: str) -> subprocess.Popen[bytes]:
         slice_ = self._slice
         slice_index, host_in_slice = divmod(index, slice_.hosts)
         where = (slice_index, host_in_slice, slice_.hosts, slice_.total_hosts)
-        host = Host(str(self._recipe_file), self._folder.url, attempt, *where, coordinator)
+        record = self._folder.record
+        launch = (record.resume, record.first_attempt)
+        host = Host(
+            str(self._recipe_file), self._folder.url, attempt - record.first_attempt, *where, coordinator, *launch
+        )
         return subprocess.Popen(
             [sys.executable, "-P", "-m", WORKLOAD_MODULE],
             env=os.environ | jax_environment(slice_) | self._recipe.env | host.environment(),
@@ -82,10 +91,17 @@ class Keeper:
         )
 
 
-def _end(hosts: list[subprocess.Popen[bytes]], identities: list[processes.Identity]) -> None:
+def _of_supervisor(host: int, code: int) -> Failure:
+    message = f"The supervisor of host {host} ended with status {code}."
+    fix = "If nobody killed it, check the machine's memory and disk, and access to the run folder."
+    kind = causes.PREEMPTED if code == TERMINATED else causes.VANISHED
+    return Failure(host=host, exit_code=code, kind=kind, message=message, fix=fix)
+
+
+def _end(hosts: list[subprocess.Popen[bytes]], identities: list[processes.Identity], grace: float) -> None:
     for host in hosts:
         host.terminate()
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + grace
     while None in [host.poll() for host in hosts] and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     for host, identity in zip(hosts, identities, strict=True):

@@ -91,6 +91,8 @@ class _Preflight:
         is_broken = any(overlap(key, other) for other in self.broken if other)
         if is_broken or not location or not (self.remote or self._is_on_this_machine(location)):
             return None
+        if self.recipe.cluster.is_mounted(location) and (self.runs_elsewhere or not self.remote):
+            return None
         try:
             return check()
         except TpuctlError as error:

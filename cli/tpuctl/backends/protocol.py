@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.settings import Settings
@@ -20,8 +21,7 @@ class Observation:
     """What a backend sees of a run. `lost` means that it sees nothing."""
 
     state: State
-    reason: str | None = None
-    fix: str | None = None
+    cause: Cause | None = None
     attempt: int = 0
 
 
@@ -32,13 +32,14 @@ class Placement:
     recipe: Recipe  # resolved
     handle: dict[str, Any]
     image: str | None = None
+    log_image: str | None = None
 
 
 class Backend(Protocol):
     name: str
     sees_local_files: bool
 
-    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings) -> Placement:
+    def place(self, recipe: Recipe, folder: RunFolder, settings: Settings, resume: int = 0) -> Placement:
         """Raises if the run could not start. Changes nothing."""
 
     def start(self, folder: RunFolder) -> None:
@@ -47,7 +48,7 @@ class Backend(Protocol):
     def observe(self, folder: RunFolder) -> Observation: ...
 
     def stop(self, folder: RunFolder) -> None:
-        """Returns once nothing of the run is left."""
+        """Gives the hosts time to save, and returns once nothing of the run is left."""
 
     def uncollected_logs(self, folder: RunFolder, since_seconds: int | None = None) -> list[LogLine]:
         """Output that the backend holds, for programs that do not write to the run folder themselves."""

@@ -11,16 +11,16 @@ from tpuctl.store.places import Place, place
 from tpuctl.store.run_folder import RunFolder
 
 
-def plan_uploads(recipe: Recipe, folder: RunFolder) -> tuple[Recipe, dict[Place, Path]]:
+def plan_uploads(recipe: Recipe, folder: RunFolder, prefix: str = "") -> tuple[Recipe, dict[Place, Path]]:
     recipe = _with_tokenizer_named(recipe)
     changes: dict[Key, str] = {}
     uploads: dict[Place, Path] = {}
     sent: dict[tuple[str | int, str], Place] = {}
     for key, location in recipe.locations.items():
-        if not is_local(location):
+        if not is_local(location) or recipe.cluster.is_mounted(location):
             continue
         if (key[-1], location) not in sent:
-            target = sent[key[-1], location] = folder.input("-".join(map(str, key)).removesuffix("-path"))
+            target = sent[key[-1], location] = folder.input(prefix + "-".join(map(str, key)).removesuffix("-path"))
             uploads |= {target / name if name else target: file for name, file in _files(recipe, key, location).items()}
         changes[key] = sent[key[-1], location].url
     return recipe.edited(changes), uploads

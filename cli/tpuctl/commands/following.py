@@ -4,13 +4,14 @@ import contextlib
 import math
 import shlex
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import click
 
 from tpuctl.commands.printing import visible
 from tpuctl.insight.log_follower import LogFollower
-from tpuctl.insight.run import Run
+from tpuctl.insight.run import Run, patiently
 from tpuctl.insight.status import Status
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.logs import LogLine
@@ -57,19 +58,20 @@ def detaching_on_interrupt(run: Run) -> Iterator[None]:
 
 def follow(run: Run, timeout: float | None = None) -> Status:
     """Shows progress on stderr until the run ends. A user's own command has no steps, so its output is shown."""
-    output = LogFollower(RunFolder(place(run.url))) if run.recipe.get("command") else None
-    said: str | None = None
+    folder = RunFolder(place(run.url))
+    output = LogFollower(folder) if run.recipe.get("command") else None
+    said: deque[str] = deque(maxlen=1)
     with detaching_on_interrupt(run), _display() as (show, say):
 
         def on_status(status: Status) -> None:
-            nonlocal said
-            for line in output.new_lines() if output else ():
-                say(visible(log_text(line, run.hosts > 1)))
+            for line in patiently(output.new_lines) if output else ():
+                if line.attempt >= folder.record.first_attempt:
+                    say(visible(log_text(line, run.hosts > 1)))
             if not status.has_ended:
                 show(status)
-                if status.reason and status.reason != said:
+                if status.reason and status.reason not in said:
                     say(visible(explanation(status)))
-                said = status.reason
+                    said.append(status.reason)
 
         status = run.wait(timeout, on_status)
     if status.state == "failed" and not output:
@@ -80,7 +82,7 @@ def follow(run: Run, timeout: float | None = None) -> Status:
 
 
 def explanation(status: Status) -> str:
-    return "\n  ".join(filter(None, [status.reason, status.fix]))
+    return "\n  ".join(filter(None, [status.reason, *(f"| {line}" for line in status.evidence), status.fix]))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""launch, wait"""
+"""launch, resume, wait"""
 
 import sys
 from functools import partial
@@ -15,6 +15,9 @@ from tpuctl.insight.status import Status
 from tpuctl.spec.loading import load
 from tpuctl.spec.settings import load_settings
 
+_BACKENDS = click.Choice(["local", "kubernetes"], case_sensitive=False)
+_detach_option = click.option("--detach", is_flag=True, help="Print the run's name and return.")
+
 
 @click.command()
 @options.recipe_argument
@@ -22,8 +25,8 @@ from tpuctl.spec.settings import load_settings
 @options.name_option
 @options.output_option
 @options.image_option
-@click.option("--on", type=click.Choice(["local", "kubernetes"], case_sensitive=False), help="Default: by the slice.")
-@click.option("--detach", is_flag=True, help="Print the run's name and return.")
+@click.option("--on", type=_BACKENDS, help="Default: by the slice.")
+@_detach_option
 @options.json_option
 def launch(
     source: str, changes: tuple[str, ...], name: str | None, detach: bool, as_json: bool, **flags: str | None
@@ -36,11 +39,32 @@ def launch(
     recipe = load(source, changes, partial(launch_problems, settings))
     run = Run(start_run(recipe, name, settings, files_checked=True))
     click.echo(f"Started {run.name} in {run.url}", err=True)
+    _see_through(run, detach, as_json)
+
+
+@click.command()
+@options.run_argument
+@options.set_option
+@click.option("--image", help="Default: the image that it had.")
+@click.option("--on", type=_BACKENDS, help="Default: where it ran.")
+@_detach_option
+@options.json_option
+def resume(run: Run, changes: tuple[str, ...], image: str | None, on: str | None, detach: bool, as_json: bool) -> None:
+    """Go on with an ended run, from its newest checkpoint.
+
+    --set can add steps or change the slice.
+    """
+    run.resume(changes, on=on, image=image)
+    click.echo(f"Resumed {run.name} in {run.url}", err=True)
+    _see_through(run, detach, as_json)
+
+
+def _see_through(run: Run, detach: bool, as_json: bool) -> None:
     if detach:
         print_json(run.status().model_dump(mode="json")) if as_json else click.echo(run.name)
         return
     status = follow(run)
-    if status.state == "succeeded" and not as_json and not recipe.command:
+    if status.state == "succeeded" and not as_json and not run.recipe.get("command"):
         print_results(run.results())
     _conclude(run, status, as_json)
 

@@ -15,13 +15,13 @@ from tpuctl.spec.errors import TpuctlError, suggest
 _SECTIONS = {
     "Before a run": {"validate": "checking", "render": "checking", "launch": "launching"},
     "During a run": {
-        "list": "watching",
-        "status": "watching",
-        "logs": "watching",
+        **dict.fromkeys(("list", "status", "why", "logs"), "watching"),
         "wait": "launching",
-        "stop": "watching",
+        "stop": "ending",
+        "resume": "launching",
     },
-    "After a run": dict.fromkeys(("results", "checkpoints", "profile", "collect", "export"), "reading"),
+    "After a run": dict.fromkeys(("results", "checkpoints", "profile", "collect", "export"), "reading")
+    | {"delete": "ending"},
     "What is built in": dict.fromkeys(("recipes", "models", "slices", "schema"), "catalogue"),
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

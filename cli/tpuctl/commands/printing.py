@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -26,6 +26,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     ]
     for number, row in enumerate([headings, *cells]):
         click.secho("  ".join(map(format, row, formats)).rstrip(), bold=number == 0 or None)
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    for name, value in facts.items():
+        if value is not None:
+            click.echo(f"{name:<12}" + visible(str(value)).replace("\n", "\n" + " " * 12))
 
 
 def visible(text: str) -> str:

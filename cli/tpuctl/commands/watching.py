@@ -1,4 +1,4 @@
-"""list, status, logs, stop"""
+"""list, status, why, logs"""
 
 from dataclasses import asdict
 
@@ -6,7 +6,7 @@ import click
 
 from tpuctl.commands.following import detaching_on_interrupt, log_text
 from tpuctl.commands.options import json_option, output_option, run_argument
-from tpuctl.commands.printing import ago, number, print_json, print_table, visible
+from tpuctl.commands.printing import ago, duration, number, print_facts, print_json, print_table, visible
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status, statuses_in
 from tpuctl.spec.errors import InputError
@@ -45,19 +45,33 @@ def show_status(run: Run, as_json: bool) -> None:
         "run": status.run,
         "state": f"{status.state} ({status.phase})" if status.phase not in (None, status.state) else status.state,
         "reason": status.reason,
+        "evidence": "\n".join(status.evidence) or None,
         "fix": status.fix,
         "step": _step(status),
         "loss": number(status.loss, ".4f"),
         "tokens/s": number(status.tokens_per_second, ",.0f"),
+        "goodput": _goodput(status),
         "attempts": status.attempts,
         "slice": f"{status.slice}, {status.backend}",
         "launched": ago(status.created),
         "last heard": status.updated and ago(status.updated),
         "folder": status.folder,
     }
-    for name, value in facts.items():
-        if value is not None:
-            click.echo(f"{name:<12}{visible(str(value))}")
+    print_facts(facts)
+
+
+@click.command()
+@run_argument
+@json_option
+def why(run: Run, as_json: bool) -> None:
+    """Say why a run waits, hangs or failed, and the fix."""
+    found = run.why()
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+        return
+    earlier = "\n".join(f"attempt {entry['attempt']}: {entry['cause']}" for entry in found.earlier_attempts)
+    facts = {"state": found.state, "cause": found.cause, "evidence": "\n".join(found.evidence), "fix": found.fix}
+    print_facts(facts | {"earlier": earlier or None})
 
 
 @click.command()
@@ -86,18 +100,11 @@ def logs(
             click.echo(f"{line.time} {text}" if timestamps else text)
 
 
-@click.command()
-@run_argument
-@json_option
-def stop(run: Run, as_json: bool) -> None:
-    """Stop a run, and return once it has stopped. Its folder stays."""
-    status = run.stop()
-    if as_json:
-        print_json(status.model_dump(mode="json"))
-    click.echo(
-        f"{run.name} is stopped." if status.state == "stopped" else f"{run.name} had already ended: {status.state}.",
-        err=True,
-    )
+def _goodput(status: Status) -> str | None:
+    if not (goodput := status.goodput):
+        return None
+    parts = (f"{part} {duration(seconds)}" for part, seconds in goodput.seconds.items() if seconds)
+    return f"{goodput.fraction:.0%} ({', '.join(parts)})"
 
 
 def _step(status: Status) -> str | None:

@@ -1,21 +1,42 @@
 """A run, as the commands and the Python API see it."""
 
 import contextlib
+import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tpuctl.backends.exporting import export_checkpoint
 from tpuctl.backends.protocol import Unreachable, backend_named
-from tpuctl.insight.log_follower import LogFollower, logs_stay_in_pods
+from tpuctl.backends.resuming import resume_run
+from tpuctl.insight.diagnosis import Diagnosis, diagnose
+from tpuctl.insight.log_follower import LogFollower, keep_backend_logs
 from tpuctl.insight.profile import ProfileSummary, summarise_profile
-from tpuctl.insight.status import Status, keep_backend_logs, status_of
+from tpuctl.insight.status import SILENCE, Status, status_of
+from tpuctl.spec import causes
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.settings import load_settings
 from tpuctl.store.collect import PARTS, OnProgress, collect
 from tpuctl.store.logs import LogLine
+from tpuctl.store.places import StoreAway
 from tpuctl.store.records import Ending
 from tpuctl.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def patiently[T](read: Callable[[], T], deadline: float = math.inf) -> T:
+    while True:
+        try:
+            return read()
+        except StoreAway as error:
+            if time.monotonic() >= deadline:
+                raise
+            log.warning("%s Trying again.", error.message)
+            time.sleep(1)
 
 
 class Run:
@@ -36,7 +57,7 @@ class Run:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """As it was resolved at launch."""
+        """As it was resolved at launch, or at the latest resume."""
         return self._folder.record.recipe
 
     @property
@@ -46,19 +67,32 @@ class Run:
     def status(self) -> Status:
         return status_of(self._folder)
 
+    def why(self) -> Diagnosis:
+        """Why it waits, hangs or failed, with the evidence and the fix."""
+        return diagnose(self._folder)
+
     def wait(self, timeout: float | None = None, on_status: Callable[[Status], None] | None = None) -> Status:
         """The status once the run has ended, or as it is when `timeout` seconds have passed."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while True:
-            status = self.status()
+        for status in self._statuses(time.monotonic() + (math.inf if timeout is None else timeout)):
             if on_status:
                 on_status(status)
-            if status.has_ended or time.monotonic() >= deadline:
-                return status
+        return status
+
+    def _statuses(self, deadline: float = math.inf) -> Iterator[Status]:
+        """Until the end. A bucket or a cluster that is away for a while is no end."""
+        seen_alive = -math.inf
+        while True:
+            status = patiently(self.status, deadline)
+            is_out_of_sight = status.state == "lost" and status.kind == causes.UNREACHABLE
+            if not (is_out_of_sight and time.monotonic() < min(seen_alive + SILENCE.total_seconds(), deadline)):
+                seen_alive = time.monotonic()
+                yield status
+                if status.has_ended or time.monotonic() >= deadline:
+                    return
             time.sleep(max(min(self._poll_seconds, deadline - time.monotonic()), 0))
 
     def stop(self) -> Status:
-        """Returns once the run has stopped. One that has already ended stays as it is."""
+        """Returns once the run has saved and stopped. One that has already ended stays as it is."""
         folder, status = self._folder, self.status()
         if status.has_ended and status.state != "lost":
             return status
@@ -67,27 +101,52 @@ class Run:
         if status.state != "lost":
             folder.request_stop()
             with contextlib.suppress(Unreachable):
-                if logs_stay_in_pods(folder):
-                    keep_backend_logs(folder)
+                keep_backend_logs(folder)
         backend.stop(folder)
         if self.status().state == "stopped":
             # A user's own command leaves no trace of its attempts in the folder.
             folder.attempt(max(seen.attempt, folder.last_attempt().number)).end(Ending(state="stopped"))
         return self.status()
 
+    def resume(self, set: Sequence[str] = (), *, on: str | None = None, image: str | None = None) -> None:
+        """Starts an ended run again from its newest checkpoint, with `key=value` changes. Returns at once."""
+        status, record = self.status(), self._folder.record
+        if not status.has_ended:
+            raise InputError(f"{self.name} is still {status.state}.", "Follow it with `tpuctl wait`, or stop it first.")
+        if status.state == "succeeded" and not set:
+            raise InputError(f"{self.name} has already succeeded.", "To train on, add --set train.steps=…")
+        settings = load_settings(output=self._folder.root.parent.url, on=on or record.backend, image=image)
+        # It goes on where it was, with the image that it had, whatever today's settings say.
+        our_image = record.log_image or (None if record.recipe.get("image") else record.image)
+        same = {"image": image or our_image, "namespace": record.handle.get("namespace")}
+        if status.kind != causes.UNREACHABLE and not settings.kube_context:
+            same["kube_context"] = record.handle.get("context")
+        settings = settings.model_copy(update={name: value for name, value in same.items() if value})
+        resume_run(self._folder, set, settings, status.attempts)
+
+    def delete(self) -> None:
+        """Stops the run, and removes its JobSet and its whole folder."""
+        status = self.status()
+        try:
+            backend_named(self._folder.record.backend).stop(self._folder)
+        except Unreachable as error:
+            if not status.has_ended:
+                raise
+            log.warning("Its JobSet or processes, if any are left, stay. %s", error.message)
+        self._folder.delete()
+
     def logs(
         self, *, follow: bool = False, tail: int | None = None, attempt: int | None = None, host: int | None = None
     ) -> Iterator[LogLine]:
         """All hosts' lines in the order of their times. With `follow`, until the run ends."""
         follower = LogFollower(self._folder, attempt, host)
-        while True:
-            # The status is read first: what a run wrote before it ended is then sure to be there.
-            has_ended = not follow or self.status().has_ended
+        if not follow:
             yield from follower.new_lines(tail)
-            if has_ended:
-                return
+            return
+        # The status is read first: what a run wrote before it ended is then sure to be there.
+        for _ in self._statuses():
+            yield from patiently(partial(follower.new_lines, tail))
             tail = None
-            time.sleep(self._poll_seconds)
 
     def results(self) -> dict[str, list[dict[str, Any]]]:
         """The rows of `train`, `eval` and `decode`. A step appears once, also after a restart."""

@@ -1,66 +1,109 @@
 """A run as a ConfigMap and a JobSet: one Job for each slice, one pod for each host."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from tpuctl.manifests.templating import render_template
+from tpuctl.manifests.patching import apply_patch
+from tpuctl.manifests.templating import quoted, render_template
 from tpuctl.spec import host
+from tpuctl.spec.cluster import Cluster, Mount, Patch
 from tpuctl.spec.errors import InputError
-from tpuctl.spec.exit_codes import FatalExit
+from tpuctl.spec.exit_codes import FREE_EXITS, FatalExit
+from tpuctl.spec.locations import GCS
 from tpuctl.spec.names import REPLICATED_JOB, jobset_name
-from tpuctl.spec.recipe import Cluster, Recipe
+from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.slices import Slice
 
 CONTAINER = "workload"
-GRACE_SECONDS = 60
 CHIP_RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 RUN_FOLDER_KEY = "tpuctl/run-folder"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+ACCELERATOR_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
 # Annotations that the JobSet and Job controllers put on each pod.
 ATTEMPT_KEY = "jobset.sigs.k8s.io/restart-attempt"
 SLICE_KEY = "jobset.sigs.k8s.io/job-index"
 HOST_KEY = "batch.kubernetes.io/job-completion-index"
+_JOBSET_UID_KEY = "jobset.sigs.k8s.io/jobset-uid"
 
-_RECIPE_FOLDER, _RECIPE_FILE = "/etc/tpuctl", "recipe.json"
+_SIDECAR = "logs"
+_RECIPE_FILE = "recipe.json"
 _MAX_CONFIG_MAP_BYTES = 1_000_000
+_KEEP_FINISHED_SECONDS = 7 * 86400
 _COORDINATOR_PORT = 8482
 _TPU_PORTS = {"tpu-ici": 8471, "megascale": 8080, "tpu-metrics": 8431}
 _CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
+# The user's words are arguments, which the shell never reads. After `exec`, signals reach their program directly.
+_REDIRECT = ["sh", "-c", f'exec "$@" >>{host.OUTPUT_FILE} 2>&1', "sh"]
+# "0" lifts the gcsfuse sidecar's own limits.
+_GCSFUSE_ANNOTATIONS = {"gke-gcsfuse/volumes": "true"} | {
+    f"gke-gcsfuse/{resource}-limit": "0" for resource in ("cpu", "memory", "ephemeral-storage")
+}
 
 
-def render_manifests(recipe: Recipe, run: str, run_folder: str, image: str, namespace: str | None) -> str:
+@dataclass(frozen=True)
+class Target:
+    """All that the manifests say beyond the recipe."""
+
+    run: str
+    folder: str
+    image: str
+    namespace: str | None
+    log_image: str | None = None
+    resume: int = 0
+    first_attempt: int = 0
+
+
+def log_image_for(recipe: Recipe, our_image: str | None) -> str | None:
+    return our_image if recipe.command and recipe.image and recipe.cluster.log_sidecar else None
+
+
+def render_manifests(recipe: Recipe, target: Target) -> str:
     """`recipe` is resolved. The same arguments give the same text."""
-    slice_ = recipe.slice.resolve()
-    name = jobset_name(run, slice_)
+    slice_, cluster = recipe.slice.resolve(), recipe.cluster
+    name = jobset_name(target.run, slice_, target.resume)
     resource = CHIP_RESOURCES.get(slice_.platform)
-    capacity_label = _CAPACITY_LABELS.get(recipe.cluster.capacity or "")
+    # In a user's own image no supervisor of ours runs, so its exit codes mean nothing and it records no end.
+    own_words = [_literal(word) for word in recipe.command] if recipe.command and recipe.image else None
     values: dict[str, Any] = {
         "name": name,
-        "namespace": namespace,
+        "namespace": target.namespace,
         "labels": {"app.kubernetes.io/managed-by": "tpuctl", "app.kubernetes.io/instance": name},
-        "annotations": {RUN_FOLDER_KEY: run_folder},
+        "annotations": {RUN_FOLDER_KEY: target.folder},
+        "pod_annotations": _pod_annotations(cluster, target),
         "slice": slice_,
-        "cluster": recipe.cluster,
+        "cluster": cluster,
         "replicated_job": REPLICATED_JOB,
         "container": CONTAINER,
-        "image": image,
-        "command": [_literal(word) for word in recipe.command or ["python", "-m", host.WORKLOAD_MODULE]],
-        # Another program's exit codes mean nothing to us.
-        "fatal_exit_codes": [] if recipe.command else sorted(map(int, FatalExit)),
-        "grace_seconds": GRACE_SECONDS,
-        "node_selector": _node_selector(slice_, recipe.cluster),
-        "tolerated_taints": list(filter(None, [resource, capacity_label])),
+        "image": target.image,
+        "is_supervised": not own_words,
+        "command": _REDIRECT if target.log_image else own_words or ["python", "-m", host.WORKLOAD_MODULE],
+        "arguments": target.log_image and own_words,
+        "sidecar": target.log_image and {"name": _SIDECAR, "image": target.log_image},
+        "sidecar_command": ["python", "-m", host.SIDECAR_MODULE],
+        "output_folder": host.OUTPUT_FILE.rpartition("/")[0],
+        "free_exit_codes": sorted(map(int, FREE_EXITS)),
+        "free_exit_pattern": rf"exit code ({'|'.join(str(int(code)) for code in FREE_EXITS)})\b",
+        "fatal_exit_codes": sorted(map(int, FatalExit)),
+        "keep_finished": cluster.keep_finished or (None if own_words else _KEEP_FINISHED_SECONDS),
+        "node_selector": _node_selector(slice_, cluster),
+        "tolerated_taints": list(filter(None, [resource, _CAPACITY_LABELS.get(cluster.capacity or "")])),
         "chip_resource": resource,
         "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}),
-        "variables": {key: _literal(value) for key, value in _variables(recipe, slice_, name, run_folder).items()},
+        "variables": {key: _literal(value) for key, value in _variables(recipe, slice_, name, target).items()},
         "pod_fields": _pod_fields(slice_),
         "secrets": {variable: reference.split("/") for variable, reference in recipe.secrets.items()},
-        "recipe_folder": _RECIPE_FOLDER,
+        "mounts": {f"mount-{index}": (mount, _volume(mount, cluster)) for index, mount in enumerate(cluster.mounts)},
+        "recipe_folder": host.RECIPE_FOLDER,
         "recipe_file_name": _RECIPE_FILE,
         "recipe_json": _recipe_json(recipe),
     }
-    return "---\n".join(render_template(f"{kind}.yaml.j2", values) for kind in ("recipe-configmap", "jobset"))
+    config_map, jobset = (render_template(f"{kind}.yaml.j2", values) for kind in ("recipe-configmap", "jobset"))
+    if cluster.patch != Patch():
+        jobset = quoted(apply_patch(parse_manifests(jobset)[0], cluster.patch), indent=2) + "\n"
+    return f"{config_map}---\n{jobset}"
 
 
 def parse_manifests(text: str) -> list[Any]:
@@ -85,10 +128,7 @@ def slice_labels(slice_: Slice) -> dict[str, str | None]:
     """The labels of the nodes that this slice is made of."""
     if not slice_.generation:
         return {}
-    return {
-        "cloud.google.com/gke-tpu-accelerator": slice_.generation.gke_accelerator,
-        "cloud.google.com/gke-tpu-topology": slice_.topology,
-    }
+    return {ACCELERATOR_LABEL: slice_.generation.gke_accelerator, TOPOLOGY_LABEL: slice_.topology}
 
 
 def _node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
@@ -97,14 +137,34 @@ def _node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
         selector[_CAPACITY_LABELS[cluster.capacity]] = "true"
     if cluster.reservation:
         selector["cloud.google.com/reservation-name"] = cluster.reservation
+    if cluster.reservation_project:
+        selector["cloud.google.com/reservation-project"] = cluster.reservation_project
     return selector
 
 
-def _variables(recipe: Recipe, slice_: Slice, name: str, run_folder: str) -> dict[str, str]:
+def _pod_annotations(cluster: Cluster, target: Target) -> dict[str, str]:
+    annotations = dict(_GCSFUSE_ANNOTATIONS) if any(mount.bucket for mount in cluster.mounts) else {}
+    return annotations | ({"kubectl.kubernetes.io/default-container": _SIDECAR} if target.log_image else {})
+
+
+def _volume(mount: Mount, cluster: Cluster) -> tuple[str, dict[str, Any]]:
+    if not mount.bucket:
+        return "persistentVolumeClaim", {"claimName": mount.claim, "readOnly": mount.read_only}
+    bucket, _, folder = mount.bucket.removeprefix(GCS).rstrip("/").partition("/")
+    # Without the modes, only root could write.
+    options = ["implicit-dirs", "file-mode=666", "dir-mode=777", *([f"only-dir={folder}"] if folder else [])]
+    attributes = {"bucketName": bucket, "mountOptions": ",".join(options)}
+    attributes |= {"hostNetworkPodKSA": "true"} if cluster.host_network else {}
+    return "csi", {"driver": "gcsfuse.csi.storage.gke.io", "readOnly": mount.read_only, "volumeAttributes": attributes}
+
+
+def _variables(recipe: Recipe, slice_: Slice, name: str, target: Target) -> dict[str, str]:
     first_host = f"{name}-{REPLICATED_JOB}-0-0.{name}"
     variables = {
-        host.RECIPE: f"{_RECIPE_FOLDER}/{_RECIPE_FILE}",
-        host.RUN_FOLDER: run_folder,
+        host.RECIPE: f"{host.RECIPE_FOLDER}/{_RECIPE_FILE}",
+        host.RUN_FOLDER: target.folder,
+        host.RESUME: str(target.resume),
+        host.FIRST_ATTEMPT: str(target.first_attempt),
         host.HOSTS: str(slice_.total_hosts),
         host.HOSTS_PER_SLICE: str(slice_.hosts),
         host.COORDINATOR: f"{first_host}:{_COORDINATOR_PORT}",
@@ -117,6 +177,7 @@ def _variables(recipe: Recipe, slice_: Slice, name: str, run_folder: str) -> dic
 
 def _pod_fields(slice_: Slice) -> dict[str, str]:
     annotations = {host.ATTEMPT: ATTEMPT_KEY, host.SLICE_INDEX: SLICE_KEY, host.HOST_IN_SLICE: HOST_KEY}
+    annotations[host.JOBSET_UID] = _JOBSET_UID_KEY
     if slice_.generation and slice_.count > 1:
         annotations["MEGASCALE_SLICE_ID"] = SLICE_KEY
     fields = {variable: f"metadata.annotations['{key}']" for variable, key in annotations.items()}

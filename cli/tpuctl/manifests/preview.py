@@ -2,7 +2,7 @@
 
 import logging
 
-from tpuctl.manifests.jobset import render_manifests
+from tpuctl.manifests.jobset import Target, log_image_for, render_manifests
 from tpuctl.spec.errors import dotted, listed
 from tpuctl.spec.locations import GCS, RUN, is_local
 from tpuctl.spec.recipe import Recipe
@@ -24,10 +24,10 @@ def preview(recipe: Recipe, name: str | None, settings: Settings) -> str:
         log.warning("No output is set, so the manifest says %s. Give --output.", output)
     elif not output.startswith(GCS):
         log.warning("Pods cannot write to %s. Give --output gs://BUCKET/PATH.", output)
-    if keys := [dotted(key) for key, place in recipe.locations.items() if is_local(place) or place.startswith(RUN)]:
+    places = {key: place for key, place in recipe.locations.items() if not recipe.cluster.is_mounted(place)}
+    if keys := [dotted(key) for key, place in places.items() if is_local(place) or place.startswith(RUN)]:
         log.warning("Only `tpuctl launch` makes %s reachable from a pod.", listed(keys, "and"))
     run = run_name(recipe, name)
     namespace = recipe.cluster.namespace or settings.namespace
-    return render_manifests(
-        resolved(recipe, settings.chips_per_host), run, f"{output.rstrip('/')}/{run}", image, namespace
-    )
+    target = Target(run, f"{output.rstrip('/')}/{run}", image, namespace, log_image_for(recipe, settings.image))
+    return render_manifests(resolved(recipe, settings.chips_per_host), target)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from tpuctl.spec import locations
 from tpuctl.spec.errors import Key, Problem, RecipeError, dotted, listed, overlap, suggest
+from tpuctl.spec.host import RECIPE_FOLDER
 from tpuctl.spec.mesh import split_problems
 from tpuctl.spec.names import name_mistake
 from tpuctl.spec.presets import PRESETS
@@ -236,6 +237,35 @@ def _capacity_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Prob
     if cluster.reservation and cluster.capacity not in (None, "reserved"):
         message = f"a reservation is not {cluster.capacity} capacity."
         yield Problem(("cluster", "reservation"), message, "Remove one of the two.")
+    if cluster.reservation_project and not cluster.reservation:
+        yield Problem(("cluster", "reservation_project"), "no reservation is named.", "Add `cluster.reservation`.")
+
+
+@_needs("cluster.queue")
+def _queue_priority_has_a_queue(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.cluster.queue_priority and not recipe.cluster.queue:
+        yield Problem(("cluster", "queue_priority"), "it orders a queue, and none is named.", "Add `cluster.queue`.")
+
+
+@_needs("cluster.mounts")
+def _mounts_are_distinct(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    taken = {"/dev/shm", RECIPE_FOLDER}
+    for index, mount in enumerate(recipe.cluster.mounts):
+        key = ("cluster", "mounts", index)
+        if bool(mount.bucket) == bool(mount.claim):
+            yield Problem(key, "a mount is a bucket or a claim.", "Give one of `bucket` and `claim`.")
+        if mount.path in taken:
+            yield Problem((*key, "path"), f"something else is mounted on {mount.path}.", "Choose another path.")
+        taken.add(mount.path)
+
+
+@_needs("cluster.patch")
+def _patch_holds_no_secret(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    variables = recipe.cluster.patch.container.get("env")
+    for index, variable in enumerate(variables if isinstance(variables, list) else []):
+        if isinstance(variable, dict) and _looks_like_a_secret(str(variable.get("name")), str(variable.get("value"))):
+            message = "this looks like a secret, and the patch is stored in manifests and the run."
+            yield Problem(("cluster", "patch", "container", "env", index), message, "Use `secrets`.")
 
 
 @_needs()

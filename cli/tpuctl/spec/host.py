@@ -14,9 +14,16 @@ HOST_IN_SLICE = "TPUCTL_HOST_IN_SLICE"
 HOSTS_PER_SLICE = "TPUCTL_HOSTS_PER_SLICE"
 HOSTS = "TPUCTL_HOSTS"
 COORDINATOR = "TPUCTL_COORDINATOR"
+RESUME = "TPUCTL_RESUME"
+FIRST_ATTEMPT = "TPUCTL_FIRST_ATTEMPT"
 NAMESPACE = "TPUCTL_POD_NAMESPACE"
+JOBSET_UID = "TPUCTL_JOBSET_UID"
 
 WORKLOAD_MODULE = "tpuctl_workloads"
+SIDECAR_MODULE = f"{WORKLOAD_MODULE}.runtime.sidecar"
+RECIPE_FOLDER = "/etc/tpuctl"
+# Where the output of a user's own image goes, for the sidecar to read.
+OUTPUT_FILE = "/tpuctl-output/output.log"
 
 
 def jax_environment(slice_: Slice) -> dict[str, str]:
@@ -30,12 +37,18 @@ def jax_environment(slice_: Slice) -> dict[str, str]:
 class Host:
     recipe_file: str
     run_folder: str
-    attempt: int
+    restarts: int  # since the launch, or the latest resume
     slice_index: int
     host_in_slice: int
     hosts_per_slice: int
     hosts: int
     coordinator: str
+    resume: int = 0
+    first_attempt: int = 0
+
+    @property
+    def attempt(self) -> int:
+        return self.first_attempt + self.restarts
 
     @property
     def index(self) -> int:
@@ -44,7 +57,8 @@ class Host:
     @classmethod
     def from_environment(cls) -> "Host":
         kinds = get_type_hints(cls)
-        return cls(**{name: kinds[name](os.environ[variable]) for name, variable in _VARIABLES.items()})
+        environment = {RESUME: "0", FIRST_ATTEMPT: "0", **os.environ}
+        return cls(**{name: kinds[name](environment[variable]) for name, variable in _VARIABLES.items()})
 
     def environment(self) -> dict[str, str]:
         return {variable: str(getattr(self, name)) for name, variable in _VARIABLES.items()}
@@ -53,10 +67,12 @@ class Host:
 _VARIABLES = {
     "recipe_file": RECIPE,
     "run_folder": RUN_FOLDER,
-    "attempt": ATTEMPT,
+    "restarts": ATTEMPT,
     "slice_index": SLICE_INDEX,
     "host_in_slice": HOST_IN_SLICE,
     "hosts_per_slice": HOSTS_PER_SLICE,
     "hosts": HOSTS,
     "coordinator": COORDINATOR,
+    "resume": RESUME,
+    "first_attempt": FIRST_ATTEMPT,
 }

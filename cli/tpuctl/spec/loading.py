@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import tpuctl_recipes
 
@@ -42,6 +43,25 @@ def load(source: str | Path, settings: Sequence[str] = (), check_files: FileChec
     for layer in [*_read_chain(path, reader), *(_read_setting(setting, reader) for setting in settings)]:
         _merge(root, layer, ())
     root.value.setdefault("name", Entry(as_name(path.stem), root.origin))
+    return _checked(root, reader, check_files)
+
+
+def changed(data: dict[str, Any], source: str, settings: Sequence[str], check_files: FileCheck | None = None) -> Recipe:
+    """A stored recipe with `key=value` texts applied. `source` names it in messages."""
+    reader = Reader()
+    root = _as_entry(data, Origin(source, None, str(Path.cwd())))
+    for setting in settings:
+        _merge(root, _read_setting(setting, reader), ())
+    return _checked(root, reader, check_files)
+
+
+def _as_entry(value: Any, origin: Origin) -> Entry:
+    if isinstance(value, dict):
+        return Entry({name: _as_entry(child, origin) for name, child in value.items()}, origin)
+    return Entry([_as_entry(child, origin) for child in value] if isinstance(value, list) else value, origin)
+
+
+def _checked(root: Entry, reader: Reader, check_files: FileCheck | None) -> Recipe:
     recipe, problems, broken = validate(root)
     between_keys = find_problems(recipe, broken)
     problems += reader.problems + between_keys
@@ -145,7 +165,7 @@ def _normalise(entry: Entry, key: Key, reader: Reader) -> None:
             name = written.lower() if written.lower() in section.model_fields else written
             if name in children:
                 reader.problems.append(duplicate((*key, name), children[name], child))
-            if name in _PATH_KEYS and isinstance(child.value, str):
+            if name in _PATH_KEYS and isinstance(child.value, str) and key[:1] != ("cluster",):
                 child.value = locations.anchored(child.value, child.origin.directory)
             _normalise(child, (*key, name), reader)
             children[name] = child

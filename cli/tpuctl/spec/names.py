@@ -36,9 +36,10 @@ def as_name(text: str) -> str:
     return name[:40].rstrip("-")
 
 
-def jobset_name(run: str, slice_: Slice) -> str:
+def jobset_name(run: str, slice_: Slice, resume: int = 0) -> str:
     """The run's name, shortened with a stable hash where its timestamp takes it past the limit."""
     limit = name_limit(slice_)
+    run += f"-r{resume}" if resume else ""
     if len(run) <= limit:
         return run
     digest = hashlib.sha256(run.encode()).hexdigest()[:8]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from tpuctl.spec import locations
+from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import Key
 from tpuctl.spec.fields import ANY_CASE, NUMERIC, Count, Natural, Section, Text, mistake
 from tpuctl.spec.mesh import AXES, REST, resolve_axes
@@ -43,8 +44,6 @@ def _words(command: Any) -> Any:
 AxisSize = Annotated[int, NUMERIC, AfterValidator(_axis_size)]
 Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=list[str] | str)]
 ImageName = Annotated[str, Field(pattern=r"^\S+$")]
-DnsLabel = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
-DnsName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$")]
 
 if TYPE_CHECKING:
     Overrides = Section
@@ -123,18 +122,6 @@ class Parallelism(Section):
         return resolve_axes(self.model_dump(include=set(AXES), exclude_none=True), slice_)
 
 
-class Cluster(Section):
-    namespace: DnsLabel | None = Field(None, description="Default: the settings', else the kubeconfig's.")
-    service_account: DnsName | None = Field(None, description="The pods' Kubernetes service account.")
-    queue: DnsName | None = Field(None, description="A Kueue LocalQueue.")
-    priority: DnsName | None = Field(None, description="A Kubernetes PriorityClass, which Kueue follows too.")
-    capacity: Annotated[Literal["on-demand", "spot", "flex-start", "reserved"], ANY_CASE] | None = Field(
-        None, description="The kind of node to ask for. Default: no selector."
-    )
-    reservation: DnsName | None = Field(None, description="The reservation's name, for `capacity: reserved`.")
-    restarts: Natural = Field(3, description="Restarts after a crash, on every backend.")
-
-
 class Recipe(Section):
     """A model, a slice and what to do with them."""
 
@@ -150,7 +137,7 @@ class Recipe(Section):
     profile: Profile | None = Field(None, description="Trace training steps with xprof.")
     image: ImageName | None = Field(None, description="The container image; beats `--image`.")
     command: Command | None = Field(None, description="Your own program, run on every host in place of the tasks.")
-    cluster: Cluster = Field(Cluster(), description="Scheduling and restarts.")
+    cluster: Cluster = Field(Cluster(), description="Scheduling, mounts, restarts and deadlines.")
     env: dict[str, str] = Field({}, description="Environment variables. They are stored in the run: no secrets.")
     secrets: dict[str, str] = Field(
         {}, description="Variables from Kubernetes Secrets, as `SECRET/KEY`. Locally, the variable of that name."

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import platformdirs
 from pydantic import Field, ValidationError
 
+from tpuctl.spec.cluster import DnsLabel
 from tpuctl.spec.errors import InputError, RecipeError, suggest
 from tpuctl.spec.fields import ANY_CASE, Count, Section, Text
-from tpuctl.spec.recipe import DnsLabel, ImageName
+from tpuctl.spec.recipe import ImageName
 from tpuctl.spec.yaml_document import Reader
 
 DEFAULT_OUTPUT = "runs"

@@ -32,6 +32,7 @@ class CheckpointMeta(BaseModel):
     base_weights: str | None = None
     base_fingerprint: str | None = None
     data_position: dict[str, Any] = {}
+    owes_evaluation: bool = False  # it was saved in the middle of this step's evaluation
 
 
 @dataclass(frozen=True)
@@ -89,5 +90,5 @@ class Checkpoints:
         return [step for step, complete in self.steps().items() if complete]
 
     def keep_newest(self, count: int) -> None:
-        for step in self.complete_steps()[:-count]:
+        for step in self.complete_steps()[: -count or None]:
             self[step].delete()

@@ -1,13 +1,13 @@
 """Copying a run folder to this machine."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.store.checkpoints import COMMIT_MARK
-from tpuctl.store.places import DiskPlace, Place, place
+from tpuctl.store.places import DiskPlace, Place, place, remove_unfinished
 from tpuctl.store.run_folder import RUN_FILE, RunFolder
 
 PARTS = {
@@ -18,8 +18,6 @@ PARTS = {
     "checkpoints": ("checkpoints",),
     "inputs": ("inputs",),
 }
-# Files here never change once they are complete, so one of the right size need not be fetched again.
-_WRITTEN_ONCE = ("checkpoints/", "profiles/", "inputs/")
 
 type OnProgress = Callable[[int, int], None]
 
@@ -30,6 +28,7 @@ def collect(
     """The copy is a run folder itself. Checkpoints whose save never finished are left out."""
     copy = RunFolder(place(destination))
     _check_destination(run, copy)
+    remove_unfinished(Path(copy.url))
     left_out = tuple(f"{folder}/" for part, folders in PARTS.items() if part not in parts for folder in folders)
     incomplete = [step for step, complete in run.checkpoints.steps().items() if not complete]
     left_out += tuple(f"checkpoints/{step}/" for step in incomplete)
@@ -53,31 +52,36 @@ def fetch_files(
     *,
     reuse: bool = False,
 ) -> None:
-    """Fetches all that it can, and then fails if anything is missing. `reuse` trusts any copy of the right size."""
+    """Fetches all that it can, then fails if anything is missing. `reuse` trusts a copy's size, with no checksum."""
 
     def fetch(name: str) -> str | None:
         target = destination / name
         if not target.resolve().is_relative_to(destination.resolve()):
             return f"{name}: it would land outside the destination"
-        if (reuse or name.startswith(_WRITTEN_ONCE)) and DiskPlace(str(target)).size() == files[name]:
-            return None
         try:
-            (source / name).download(target)
+            is_there = DiskPlace(str(target)).size() == files[name]
+            if not (is_there and (reuse or (source / name).has_content_of(target))):
+                (source / name).download(target)
         except FileNotFoundError:
             return f"{name}: it was deleted meanwhile"
         except TpuctlError as error:
             return f"{name}: {error.message}"
         return None
 
-    done, total, failures = 0, sum(files.values()), []
+    done, total = 0, sum(files.values())
+    failures: list[str] = []
     with ThreadPoolExecutor(8) as pool:
-        for size, failure in zip(files.values(), pool.map(fetch, files), strict=True):
-            done += size
-            failures += [failure] if failure else []
-            if on_progress:
-                on_progress(done, total)
+        sizes = {pool.submit(fetch, name): size for name, size in files.items()}
+        try:
+            for fetched in as_completed(sizes):
+                done += sizes[fetched]
+                failures += filter(None, [fetched.result()])
+                if on_progress:
+                    on_progress(done, total)
+        finally:
+            pool.shutdown(cancel_futures=True)  # After Ctrl-C, only the files under way are finished.
     if failures:
-        message = f"{len(failures)} of {len(files)} files were not copied. The first is {failures[0]}"
+        message = f"{len(failures)} of {len(files)} files were not copied. The first is {min(failures)}"
         raise TpuctlError(message, "Run the command again: it keeps what it has.")
 
 
@@ -86,6 +90,6 @@ def _check_destination(run: RunFolder, copy: RunFolder) -> None:
         raise InputError(f"{copy.url} is not on this machine.", "Give a folder.")
     if run.is_on_disk and Path(copy.url).resolve().is_relative_to(Path(run.url).resolve()):
         raise InputError(f"{run.name} is already at {run.url}.", "Give another destination.")
-    is_earlier_copy = copy.exists() and copy.record == run.record
+    is_earlier_copy = copy.exists() and copy.record_of(0) == run.record_of(0)
     if not is_earlier_copy and copy.is_taken():
         raise InputError(f"{copy.url} holds other files, which collecting could overwrite.", "Give a new folder.")

@@ -1,5 +1,6 @@
 """A place in a Google Cloud Storage bucket."""
 
+import base64
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -7,19 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import requests
 from google.api_core import exceptions
-from google.auth.exceptions import GoogleAuthError
+from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.locations import GCS
-from tpuctl.store.places import Place, StoreError, staged
+from tpuctl.store.places import Place, StoreAway, StoreDenied, StoreError, staged
 
 # Every write here either has one writer or a precondition, so all of them are safe to retry.
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.5, maximum=8).with_timeout(60)
+_NOTE = "tpuctl"
 
 
 @functools.cache
@@ -54,12 +57,15 @@ class GcsPlace(Place):
             raise FileNotFoundError(self.url) from None
         except (exceptions.Forbidden, exceptions.Unauthorized) as error:
             fix = f"Grant roles/storage.objectUser on gs://{self._bucket} to you and to the pods' service account."
-            raise StoreError(f"Access to {self} was denied: {error.message}", fix) from error
+            kind = StoreDenied if isinstance(error, exceptions.Forbidden) else StoreError
+            raise kind(f"Access to {self} was denied: {error.message}", fix) from error
+        except TransportError as error:
+            raise StoreAway(f"No token could be fetched for {self}: {error}", "Check the network.") from error
         except GoogleAuthError as error:
             fix = "Run `gcloud auth application-default login`; in a pod, set up Workload Identity."
             raise StoreError(f"No Google credentials work for {self}: {error}", fix) from error
         except (exceptions.GoogleAPIError, requests.RequestException, DataCorruption) as error:
-            raise StoreError(f"GCS failed for {self}: {error}", "Check the network, and try again.") from error
+            raise StoreAway(f"GCS failed for {self}: {error}", "Check the network, and try again.") from error
 
     def size(self) -> int | None:
         with contextlib.suppress(FileNotFoundError), self._calling() as blob:
@@ -95,8 +101,29 @@ class GcsPlace(Place):
 
     def download(self, destination: Path) -> None:
         with staged(destination) as temporary, self._calling() as blob:
-            blob.download_to_filename(str(temporary), raw_download=True, retry=_RETRY)
+            blob.download_to_filename(str(temporary), raw_download=True, checksum="crc32c", retry=_RETRY)
             temporary.replace(destination)
+
+    def has_content_of(self, copy: Path) -> bool:
+        checksum = google_crc32c.Checksum()
+        with copy.open("rb") as file:
+            while block := file.read(2**20):
+                checksum.update(block)
+        with self._calling() as blob:
+            blob.reload(retry=_RETRY)
+            return blob.crc32c == base64.b64encode(checksum.digest()).decode()
+
+    def write_note(self, text: str) -> None:
+        """An empty object with the text as its metadata, so that one listing can read a thousand of them."""
+        with self._calling(absent_is_bucket=True) as blob:
+            blob.metadata = {_NOTE: text}
+            blob.upload_from_string(b"", retry=_RETRY)
+
+    def notes(self) -> dict[str, str]:
+        with self._calling(absent_is_bucket=True):
+            fields = "items(name,metadata),nextPageToken"
+            blobs = _client().list_blobs(self._bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
+            return {blob.name.removeprefix(self._prefix): (blob.metadata or {}).get(_NOTE, "") for blob in blobs}
 
     def _objects(self) -> dict[str, int]:
         with self._calling(absent_is_bucket=True):

@@ -4,10 +4,11 @@ A journal is a folder of numbered chunks with one writer. The last chunk is rewr
 full; so the objects stay few, and a reader can go on from a byte offset.
 """
 
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Self
 
@@ -75,36 +76,54 @@ class JournalWriter:
 
 
 class JournalReader:
-    """Follows every journal below a folder, with one listing a call."""
+    """Follows every journal below a folder, with one listing a call. A call that fails has consumed nothing."""
 
     def __init__(self, folder: Place, wanted: Callable[[str], bool] = lambda _: True) -> None:
         self._folder, self._wanted = folder, wanted
         self._offsets: dict[str, int] = {}
 
-    def new_lines(self, tail: int | None = None) -> Iterator[tuple[str, str]]:
-        """(journal, line), journal by journal. With `tail`, chunks before a journal's last so many lines go unread."""
+    def new_lines(self, tail: int | None = None) -> list[tuple[str, str]]:
+        """(journal, line), journal by journal. With `tail`, only enough is read to hold the last so many lines."""
         journals: dict[str, dict[str, int]] = {}
         for name, size in self._folder.files().items():
             journal, _, chunk = name.rpartition("/")
             if chunk[:6].isdigit() and size > self._offsets.get(name, 0) and self._wanted(journal):
                 journals.setdefault(journal, {})[name] = size
+        sizes = {name: size for chunks in journals.values() for name, size in chunks.items()}
         with ThreadPoolExecutor(8) as pool:
-            for journal, chunks in journals.items():
-                read = pool.map(self._read, chunks) if tail is None else self._read_last(chunks, tail)
-                yield from ((journal, line) for lines in read for line in lines)
+            if tail is None:
+                read = dict(zip(sizes, pool.map(self._read, sizes), strict=True))
+            else:
+                read = self._read_last(pool, journals, tail)
+        self._offsets |= sizes | {name: self._offsets.get(name, 0) + len(data) for name, data in read.items()}
+        return [
+            (name.rpartition("/")[0], line)
+            for name in sorted(read)
+            for line in read[name].decode(errors="replace").split("\n")[:-1]
+        ]
 
-    def _read(self, chunk: str) -> list[str]:
-        offset = self._offsets.get(chunk, 0)
-        data = (self._folder / chunk).read(offset)
-        self._offsets[chunk] = offset + len(data)
-        return data.decode(errors="replace").split("\n")[:-1]
+    def _read(self, chunk: str) -> bytes:
+        return (self._folder / chunk).read(self._offsets.get(chunk, 0))
 
-    def _read_last(self, chunks: dict[str, int], count: int) -> Iterator[list[str]]:
-        self._offsets |= dict(list(chunks.items())[:-1])
-        lines: list[str] = []
-        for chunk in reversed(chunks):
-            self._offsets.pop(chunk, None)
-            lines = self._read(chunk) + lines
-            if len(lines) >= count:
+    def _read_last(self, pool: Executor, journals: dict[str, dict[str, int]], count: int) -> dict[str, bytes]:
+        """Journals in one folder run side by side, and those in an earlier folder are older."""
+
+        def end_of(journal: str) -> dict[str, bytes]:
+            chunks: dict[str, bytes] = {}
+            for chunk in reversed(journals[journal]):
+                if _lines_in(chunks) >= count:
+                    break
+                chunks[chunk] = self._read(chunk)
+            return chunks
+
+        read: dict[str, bytes] = {}
+        for _, side_by_side in itertools.groupby(reversed(journals), lambda journal: journal.partition("/")[0]):
+            if _lines_in(read) >= count:
                 break
-        yield lines
+            for chunks in pool.map(end_of, side_by_side):
+                read |= chunks
+        return read
+
+
+def _lines_in(chunks: dict[str, bytes]) -> int:
+    return sum(data.count(b"\n") for data in chunks.values())

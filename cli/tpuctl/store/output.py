@@ -9,6 +9,7 @@ from tpuctl.spec.names import LATEST
 from tpuctl.store.checkpoints import Checkpoint
 from tpuctl.store.places import Place, place
 from tpuctl.store.run_folder import RunFolder
+from tpuctl.store.summaries import SHARED_FOLDER, Summaries, Summary
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +21,26 @@ class Output:
     def __getitem__(self, name: str) -> RunFolder:
         return RunFolder(self.root / name)
 
-    def runs(self) -> list[RunFolder]:
-        """Every readable run, the newest first."""
+    def names(self) -> list[str]:
+        return [name for name in self.root.folders() if name != SHARED_FOLDER]
+
+    def listing(self) -> list[Summary | RunFolder]:
+        """Every readable run, the newest first: its summary if it has one, so that it need not be opened."""
         with ThreadPoolExecutor(8) as pool:
-            runs = filter(None, pool.map(self._readable, self.root.folders()))
-            return sorted(runs, key=lambda run: run.record.created, reverse=True)
+            names = pool.submit(self.names)
+            summaries = Summaries(self.root).all()
+            known = [summaries[name] for name in names.result() if name in summaries]
+            opened = filter(None, pool.map(self._readable, (n for n in names.result() if n not in summaries)))
+            runs: list[Summary | RunFolder] = [*known, *opened]
+        return sorted(runs, key=lambda run: (run if isinstance(run, Summary) else run.record).created, reverse=True)
+
+    def runs(self, of_recipe: str | None = None) -> list[RunFolder]:
+        """The newest first."""
+        return [
+            self[run.name]
+            for run in self.listing()
+            if of_recipe in (None, run.recipe if isinstance(run, Summary) else run.record.recipe.get("name"))
+        ]
 
     def _readable(self, name: str) -> RunFolder | None:
         run = self[name]
@@ -48,7 +64,7 @@ class Output:
         if reference == LATEST:
             matches = self.runs()[:1]
         else:
-            candidates = (self[name] for name in self.root.folders() if name.startswith(reference))
+            candidates = (self[name] for name in self.names() if name.startswith(reference))
             matches = [run for run in candidates if run.exists()]
         if len(matches) > 1:
             names = [run.name for run in matches]
@@ -63,11 +79,11 @@ class Output:
         name, _, step = reference.removeprefix(RUN).partition("@")
         run = RunFolder(place(name)) if "/" in name else self[name]
         if not run.exists():
-            if not (of_recipe := [run for run in self.runs() if run.record.recipe.get("name") == name]):
+            if not (of_recipe := self.runs(name)):
                 raise self._no_such_run(name)
             run = of_recipe[0]
         return run.checkpoint(int(step) if step else None)
 
     def _no_such_run(self, name: str) -> InputError:
         elsewhere = "`tpuctl list` shows them; `--output` or TPUCTL_OUTPUT looks elsewhere."
-        return InputError(f"There is no run `{name}` in {self.root}.", suggest(name, self.root.folders(), elsewhere))
+        return InputError(f"There is no run `{name}` in {self.root}.", suggest(name, self.names(), elsewhere))

@@ -1,6 +1,7 @@
 """A file or folder, with only the operations that both a disk and GCS have."""
 
 import contextlib
+import filecmp
 import json
 import os
 import shutil
@@ -19,6 +20,14 @@ _UNFINISHED = ".tpuctl-partial-"
 
 class StoreError(TpuctlError):
     """The disk or the bucket refused, or did not answer."""
+
+
+class StoreAway(StoreError):
+    """The bucket does not answer now, and may later."""
+
+
+class StoreDenied(StoreError):
+    """These credentials may not do that."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,9 @@ class Place(ABC):
 
     @abstractmethod
     def download(self, destination: Path) -> None: ...
+
+    @abstractmethod
+    def has_content_of(self, copy: Path) -> bool: ...
 
     @abstractmethod
     def files(self) -> dict[str, int]:
@@ -108,6 +120,12 @@ def staged(path: Path) -> Iterator[Path]:
             yield temporary
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """What `staged` left when its process was killed."""
+    for path in folder.rglob(f"{_UNFINISHED}*"):
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -159,6 +177,11 @@ class DiskPlace(Place):
         with staged(destination) as temporary:
             shutil.copyfile(self.path, temporary)
             temporary.replace(destination)
+
+    def has_content_of(self, copy: Path) -> bool:
+        filecmp.clear_cache()
+        with _explained(self.path):
+            return filecmp.cmp(self.path, copy, shallow=False)
 
     def files(self) -> dict[str, int]:
         sizes = {}

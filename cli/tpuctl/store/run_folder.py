@@ -2,18 +2,17 @@
 
 import json
 import math
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from tpuctl.spec.errors import InputError, listed
+from tpuctl.store.attempts import Attempt
 from tpuctl.store.checkpoints import Checkpoint, Checkpoints
 from tpuctl.store.journal import JournalReader, JournalWriter
 from tpuctl.store.logs import LogLine, LogReader, LogWriter, write_whole_log
 from tpuctl.store.places import DiskPlace, Place
-from tpuctl.store.records import FORMAT, Ending, Failure, Heartbeat, Record, RunRecord
+from tpuctl.store.records import FORMAT, RunRecord
+from tpuctl.store.summaries import SHARED_FOLDER, Summaries
 
 RUN_FILE = "run.json"
 # The name of the event that spans each training step in a trace.
@@ -31,57 +30,13 @@ class ResultWriter(JournalWriter):
         self.append(json.dumps(finite))
 
 
-class Attempt:
-    """One start of all the hosts. Attempts count from 0."""
-
-    def __init__(self, run: Place, number: int) -> None:
-        self.number = number
-        self._folder = run / f"attempts/{number:03}"
-
-    def beat(self, host: int, heartbeat: Heartbeat) -> None:
-        (self._folder / f"hosts/{host:03}.json").write(heartbeat.encoded())
-
-    def heartbeat(self, host: int = 0) -> Heartbeat | None:
-        return _read(self._folder / f"hosts/{host:03}.json", Heartbeat)
-
-    def mark_done(self, host: int) -> None:
-        (self._folder / f"done/{host:03}").write(b"")
-
-    def hosts_done(self) -> int:
-        return len((self._folder / "done").files())
-
-    def record_failure(self, failure: Failure) -> None:
-        """A host's first word stands: the program knows more than whatever saw it exit."""
-        (self._folder / f"failures/{failure.host:03}.json").create(failure.encoded())
-
-    def first_failure(self) -> Failure | None:
-        """The likeliest cause: a fatal error, else the earliest. The others mostly follow from it."""
-        folder = self._folder / "failures"
-        failures = filter(None, (_read(folder / name, Failure) for name in folder.files()))
-        return min(failures, key=lambda failure: (not failure.fatal, failure.time), default=None)
-
-    def record_start(self, details: dict[str, Any]) -> None:
-        """The backend has started it; `details` are the backend's own."""
-        (self._folder / "start.json").write(json.dumps(details).encode())
-
-    def start(self) -> dict[str, Any] | None:
-        return (self._folder / "start.json").read_json()
-
-    def has_started(self) -> bool:
-        """A JobSet that kubectl applied has no record of its start, only heartbeats."""
-        return self.start() is not None or self.heartbeat() is not None
-
-    def end(self, ending: Ending) -> None:
-        (self._folder / "end.json").create(ending.encoded())
-
-    def ending(self) -> Ending | None:
-        return _read(self._folder / "end.json", Ending)
-
-
 class RunFolder:
-    def __init__(self, root: Place) -> None:
-        self.root = root
+    def __init__(self, root: Place, record: RunRecord | None = None) -> None:
+        """With `record`, the run as that launch or resume saw it."""
+        self.root, self._record = root, record
         self.checkpoints = Checkpoints(root / "checkpoints")
+        self.summaries = Summaries(root.parent)
+        self._attempts: dict[int, Attempt] = {}
 
     @property
     def name(self) -> str:
@@ -98,23 +53,58 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.root / RUN_FILE).exists()
 
-    @cached_property
+    @property
     def record(self) -> RunRecord:
-        document = (self.root / RUN_FILE).read_json()
+        """That of the latest resume, as of the first look or the last `refresh`."""
+        return self._record or self.refresh()
+
+    def refresh(self) -> RunRecord:
+        resumes = (name.removesuffix(f"/{RUN_FILE}") for name in (self.root / "resumes").files())
+        newest = max((int(name) for name in resumes if name.isdecimal()), default=0)
+        if not self._record or self._record.resume != newest:
+            self._record = self.record_of(newest)
+        return self._record
+
+    def record_of(self, resume: int) -> RunRecord:
+        """0 is the launch."""
+        file = self._of_launch(resume) / RUN_FILE
+        document = file.read_json()
         if isinstance(document, dict) and isinstance(document.get("format"), int) and document["format"] > FORMAT:
             raise InputError(f"A newer tpuctl wrote {self.url} (format {document['format']}).", "Upgrade tpuctl.")
-        return _validated(document, self.root / RUN_FILE, RunRecord)
+        return RunRecord.validated(document, file)
+
+    def _of_launch(self, resume: int) -> Place:
+        return self.root / f"resumes/{resume:03}" if resume else self.root
 
     def is_taken(self) -> bool:
         """By a run, or by anything else that a run could overwrite."""
         return self.exists() or self.root.exists() or bool(self.root.files())
 
     def claim(self, record: RunRecord) -> bool:
-        """Makes this the run's folder. Of two launches, one gets True."""
-        return (self.root / RUN_FILE).create(record.encoded())
+        """Makes this the run's folder, or this the run's next resume. Of two who try, one gets True."""
+        if claimed := (self._of_launch(record.resume) / RUN_FILE).create(record.encoded()):
+            self._record = record
+            self.summaries.forget(self.name)
+        return claimed
 
     def release(self) -> None:
-        """Undoes `claim`, for a run that never started."""
+        """Undoes `claim`, where nothing was started."""
+        self._of_launch(self.record.resume).delete_tree()
+
+    def claim_for(self, owner: str, resume: int) -> bool:
+        """Only the first JobSet that asks may write as this launch. It may ask again."""
+        file = self._of_launch(resume) / "owner"
+        return (not file.exists() and file.create(owner.encode())) or file.read() == owner.encode()
+
+    def is_superseded(self, resume: int) -> bool:
+        return (self._of_launch(resume + 1) / RUN_FILE).exists()
+
+    def delete(self) -> None:
+        """Checkpoints lose their marks first and run.json goes last, so a deletion that was cut short can go on."""
+        self.summaries.forget(self.name)
+        self.checkpoints.keep_newest(0)
+        for name in self.root.folders():
+            (self.root / name).delete_tree()
         self.root.delete_tree()
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
@@ -133,26 +123,23 @@ class RunFolder:
         return self.root / "inputs" / name
 
     def attempt(self, number: int) -> Attempt:
-        return Attempt(self.root, number)
+        return self._attempts.setdefault(number, Attempt(self.root, number))
 
     def last_attempt(self) -> Attempt:
         numbers = [int(name) for name in (self.root / "attempts").folders() if name.isdecimal()]
-        return self.attempt(max(numbers, default=0))
+        return self.attempt(max([*numbers, self.record.first_attempt]))
 
     def request_stop(self) -> None:
-        (self.root / "stop").create(b"")
+        (self._of_launch(self.record.resume) / "stop").create(b"")
 
     def stop_requested(self) -> bool:
-        return (self.root / "stop").exists()
+        return (self._of_launch(self.record.resume) / "stop").exists()
 
     def log_writer(self, attempt: int, host: int) -> LogWriter:
         return LogWriter(self.root / "logs", attempt, host)
 
     def log_reader(self, attempt: int | None = None, host: int | None = None) -> LogReader:
         return LogReader(self.root / "logs", attempt, host)
-
-    def has_logs(self) -> bool:
-        return bool((self.root / "logs").folders())
 
     def write_whole_log(self, attempt: int, host: int, lines: list[LogLine]) -> None:
         write_whole_log(self.root / "logs", attempt, host, lines)
@@ -161,11 +148,20 @@ class RunFolder:
         return ResultWriter(self.root / _TASK_FOLDERS[task] / f"attempt-{attempt:03}", ".jsonl")
 
     def results(self, task: Task) -> list[dict[str, Any]]:
-        """A row for each step or prompt. Where a restart did one again, the later attempt's stands."""
+        """A row for each step or prompt. An attempt's rows replace all earlier ones from its first on."""
         key = "index" if task == "decode" else "step"
-        rows = (json.loads(line) for _, line in JournalReader(self.root / _TASK_FOLDERS[task]).new_lines())
-        by_key = {row[key]: row for row in rows}
-        return [by_key[number] for number in sorted(by_key)]
+        rows: list[dict[str, Any]] = []
+        for _, line in JournalReader(self.root / _TASK_FOLDERS[task]).new_lines():
+            row = json.loads(line)
+            while rows and rows[-1][key] >= row[key]:
+                rows.pop()
+            rows.append(row)
+        return rows
+
+    @property
+    def compilation_cache(self) -> Place:
+        """Shared by all the runs beside this one."""
+        return self.root.parent / SHARED_FOLDER / "compilation-cache"
 
     def tensorboard_file(self, name: str) -> Place:
         return self.root / "tensorboard" / name
@@ -186,15 +182,3 @@ class RunFolder:
             if name.endswith(".xplane.pb"):
                 sessions.setdefault(Path(name).parent.name, {})[name] = size
         return sessions
-
-
-def _read[R: Record](file: Place, kind: type[R]) -> R | None:
-    document = file.read_json()
-    return None if document is None else _validated(document, file, kind)
-
-
-def _validated[R: Record](document: Any, file: Place, kind: type[R]) -> R:
-    try:
-        return kind.model_validate(document)
-    except ValidationError:
-        raise InputError(f"{file} is missing or damaged.", "Restore it from a copy of the run.") from None

@@ -36,10 +36,15 @@ class Agent:
 
     async def _follow_nodes(self) -> None:
         heartbeats: dict[str, asyncio.Task] = {}
+        names: dict[str, str] = {}
         async for uid, node in self._api.watch("/api/v1/nodes"):
             if node is None:
                 heartbeats.pop(uid).cancel()
+                for pod in self._pods.values():
+                    if pod.node == names[uid]:
+                        pod.vanish()
             elif uid not in heartbeats:
+                names[uid] = node["metadata"]["name"]
                 heartbeats[uid] = self._spawn(keep_ready(self._api, node, self._settings.port))
 
     async def _follow_pods(self) -> None:

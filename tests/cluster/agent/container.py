@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+from kubernetes.utils.quantity import parse_quantity
 
 from tests.cluster.agent import inputs, sandbox
 from tests.cluster.agent.api import Api, now
@@ -69,6 +70,7 @@ class Container:
             message = f"container's {cause}" if cause else "container has runAsNonRoot and image will run as root"
             raise Waiting("CreateContainerConfigError", message)
 
+        self._has_init = pod["spec"].get("shareProcessNamespace", False)
         # As in an image, only its own user has a name.
         passwd = self._pod_folder / f"{self.name}.passwd"
         passwd.write_text(f"root:x:0:0::/root:/bin/sh\nuser:x:{image.user}:{image.user}::{image.env['HOME']}:/bin/sh\n")
@@ -86,6 +88,7 @@ class Container:
             group=security.get("runAsGroup", image.user),
             working_dir=self.spec.get("workingDir", "/"),
             read_only_root=security.get("readOnlyRootFilesystem", False),
+            is_first_process=not self._has_init,
         )
         return [*arguments, "--", *command]
 
@@ -105,6 +108,8 @@ class Container:
         self.state = {"running": {"startedAt": now()}}
 
     async def wait(self) -> None:
+        limit = self.spec.get("resources", {}).get("limits", {}).get("memory")
+        enforcing = asyncio.create_task(self._enforce_memory(parse_quantity(limit))) if limit else None
         await self.log.record(self._process.stdout)
         code = await self._process.wait()
         code = code if code >= 0 else 128 - code
@@ -114,6 +119,8 @@ class Container:
             started = code != 1 or b"exit-code" in report.read()
 
         reason, message = "Error" if code else "Completed", self._termination_file.read_bytes()[-4096:]
+        if enforcing and not enforcing.cancel():
+            reason = "OOMKilled"
         if not started:
             code, reason, message = 128, "StartError", self.log.tail(1)
             self.log.lines.clear()
@@ -122,13 +129,25 @@ class Container:
         ended = {"exitCode": code, "reason": reason, "message": message.decode(errors="replace"), "finishedAt": now()}
         self.state = {"terminated": self.state["running"] | ended}
 
+    async def _enforce_memory(self, limit: int) -> None:
+        """Polls, where a cgroup would refuse the page; then the whole container dies, as under cgroup v2."""
+        while True:
+            with contextlib.suppress(psutil.Error):
+                processes = psutil.Process(self._process.pid).children(recursive=True)
+                if sum(process.memory_info().rss for process in processes) > limit:
+                    return self.send_signal(signal.SIGKILL)
+            await asyncio.sleep(0.1)
+
     def send_signal(self, number: signal.Signals) -> None:
         if self._process is None or self._process.returncode is not None:
             return
         with contextlib.suppress(psutil.NoSuchProcess):
             # bubblewrap passes no signal on; its one child is the command.
             bwrap = psutil.Process(self._process.pid)
-            for process in bwrap.children() or [bwrap]:
+            targets = bwrap.children() or [bwrap]
+            if self._has_init and number != signal.SIGKILL:
+                targets = targets[0].children()[:1]
+            for process in targets:
                 process.send_signal(number)
 
     def _pull(self) -> Image:

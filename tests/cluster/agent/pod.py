@@ -36,6 +36,10 @@ class Pod:
         self._path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
         self._folder = Path(settings.pods_folder) / self._uid
         self._init = [Container(spec, self._folder, settings) for spec in self._spec.get("initContainers", ())]
+        self._sidecars = [container for container in self._init if container.spec.get("restartPolicy") == "Always"]
+        self._running_sidecars: list[asyncio.Task] = []
+        self.node = self._spec["nodeName"]
+        self._has_vanished = False
         self._main = [Container(spec, self._folder, settings) for spec in self._spec["containers"]]
         self.containers = {container.name: container for container in self._init + self._main}
         # Pods cannot reach the API server, so the token that admission adds would be of no use.
@@ -57,17 +61,28 @@ class Pod:
             return
         if not self._deleted.is_set():
             self._deleted.set()
-            self._signal(signal.SIGTERM)
+            for container in self.containers.values():
+                if container not in self._sidecars:
+                    container.send_signal(signal.SIGTERM)
         # A later deletion can shorten the grace period; the earliest timer wins.
         asyncio.get_running_loop().call_later(max(grace, MINIMUM_GRACE_SECONDS), self._signal, signal.SIGKILL)
+
+    def vanish(self) -> None:
+        """With its node: nothing more is reported."""
+        self._has_vanished = True
+        self._deleted.set()
+        self._signal(signal.SIGKILL)
 
     async def run(self) -> None:
         self._folder.mkdir(parents=True)
         try:
             async with self._network.attach() as attachment:
                 await self._run_containers(attachment)
+                await self._end_sidecars()
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
+        if self._has_vanished:
+            return
         if self._deleted.is_set():
             for container in self.containers.values():
                 if "waiting" in container.state:
@@ -86,10 +101,22 @@ class Pod:
                 container.state = {"waiting": {"reason": "PodInitializing"}}
         await self._report()
         for container in self._init:
+            if container in self._sidecars:
+                self._running_sidecars.append(task := asyncio.create_task(self._run_container(container, attachment)))
+                while not (container.log or task.done()):
+                    await asyncio.sleep(0.05)
+                continue
             await self._run_container(container, attachment)
             if container.exit_code != 0:
                 return
         await asyncio.gather(*(self._run_container(container, attachment) for container in self._main))
+
+    async def _end_sidecars(self) -> None:
+        if self._running_sidecars:
+            self._signal(signal.SIGTERM)
+            await asyncio.wait(self._running_sidecars, timeout=self._spec["terminationGracePeriodSeconds"])
+            self._signal(signal.SIGKILL)
+            await asyncio.wait(self._running_sidecars)
 
     async def _run_container(self, container: Container, attachment: Attachment) -> None:
         async def prepare() -> list[str]:
@@ -162,10 +189,14 @@ class Pod:
         return mounts
 
     async def _report(self, final_phase: str | None = None) -> None:
+        if self._has_vanished:
+            return
         async with self._reporting:
             ready = all("running" in container.state for container in self._main)
             self._set_condition("PodReadyToStartContainers", "podIP" in self._status and not final_phase)
-            self._set_condition("Initialized", all(container.exit_code == 0 for container in self._init))
+            self._set_condition(
+                "Initialized", all(c.exit_code == 0 or (c in self._sidecars and bool(c.log)) for c in self._init)
+            )
             self._set_condition("ContainersReady", ready)
             self._set_condition("Ready", ready)
             started = all(container.log for container in self._main)

@@ -24,9 +24,17 @@ def arguments(
     group: int,
     working_dir: str,
     read_only_root: bool,
+    is_first_process: bool,
 ) -> list[str]:
     # The command is PID 1, as in a real container: it ignores SIGTERM unless it has a handler.
-    result = ["--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts", "--hostname", hostname]
+    result = [
+        "--unshare-pid",
+        *["--as-pid-1"] * is_first_process,
+        "--unshare-ipc",
+        "--unshare-uts",
+        "--hostname",
+        hostname,
+    ]
     result += ["--unshare-user", "--uid", str(user), "--gid", str(group), "--cap-drop", "ALL", "--die-with-parent"]
     result += ["--proc", "/proc", "--dev", "/dev", "--dir", "/tmp", "--dir", env.get("HOME", "/")]
 

@@ -1,6 +1,6 @@
 """Generation for one batch of prompts: a prefill, then a token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +40,9 @@ class Generator:
         self._prefill = jax.jit(self.prefill, out_shardings=outputs)
         self._extend = jax.jit(self.extend, out_shardings=outputs, donate_argnums=2)
 
-    def generate(self, params: Params, prompts: dict[int, list[int]]) -> dict[int, list[int]]:
+    def generate(
+        self, params: Params, prompts: dict[int, list[int]], on_progress: Callable[[], None] = lambda: None
+    ) -> dict[int, list[int]]:
         """For each numbered prompt, the new tokens before the first stop token."""
         abstract = self._abstract_prompts(max(map(len, prompts.values())))
         batch = Prompts(*(np.zeros(array.shape, array.dtype) for array in abstract))
@@ -49,8 +51,10 @@ class Generator:
         placed = jax.tree.map(
             lambda a, like: jax.make_array_from_callback(a.shape, like.sharding, a.__getitem__), batch, abstract
         )
+        on_progress()
         progress = self._prefill(params, placed)
         while int(progress.made) < self._task.max_new_tokens and not np.asarray(progress.finished).all():
+            on_progress()
             progress = self._extend(params, placed, progress)
         rows = np.asarray(progress.generated)[:, : int(progress.made)].tolist()
         return {number: self._before_stop(row) for number, row in zip(prompts, rows, strict=False)}

@@ -33,7 +33,7 @@ class Decoding:
         rows = batch_rows(task, job.slice.total_chips)
         generator = Generator(job.blueprint, task, rows, job.encoder.tokenizer.stop_ids, job.recipe.seed)
         for batch in itertools.batched(enumerate(self._prompts), rows):
-            for number, ids in generator.generate(params, dict(batch)).items():
+            for number, ids in generator.generate(params, dict(batch), job.reporter.mark).items():
                 text = job.encoder.tokenizer.decode(ids)
                 job.reporter.generated(number, prompt=task.prompts[number].as_written(), text=text, token_ids=ids)
                 tokens += len(ids)

@@ -1,22 +1,22 @@
-"""Errors to exit codes: which of them a restart would only repeat."""
+"""Errors and exits as failures: their kind, and which of them a restart would only repeat."""
 
+import contextlib
+import re
+import signal
+from pathlib import Path
+
+from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError
-from tpuctl.spec.exit_codes import FatalExit
+from tpuctl.spec.exit_codes import TERMINATED, FatalExit
+from tpuctl.store.places import StoreDenied, StoreError
 from tpuctl.store.records import Failure
 
-_OUT_OF_MEMORY = (
-    "CompileTimeHbmOom",
-    "memory space hbm",
-    "Failed to allocate request for",
-    "RESOURCE_EXHAUSTED: Out of memory",
-    "RESOURCE_EXHAUSTED: Error allocating device buffer",
-    "Out of memory allocating",
-)
+_KILLED = 128 + signal.SIGKILL
 
 
 class NotFiniteError(TpuctlError):
     def __init__(self, step: int, what: str) -> None:
-        fix = "Lower the learning rate or lengthen the warm-up, and start from the last checkpoint."
+        fix = "Lower the learning rate or lengthen the warm-up: tpuctl resume RUN --set train.optimizer.learning_rate=…"
         super().__init__(f"Step {step} is not finite: {what}.", fix)
 
 
@@ -24,18 +24,84 @@ class WrongDevicesError(TpuctlError):
     """The machine does not have what the recipe's slice names."""
 
 
+class SupersededError(InputError):
+    def __init__(self, folder: str) -> None:
+        fix = "To go on with that run, use `tpuctl resume`; for a new one, choose another name."
+        super().__init__(f"The run folder {folder} belongs to another launch.", fix)
+
+
+class ToldToStop(Exception):
+    """The hosts have agreed to stop here."""
+
+
+# The first that matches counts.
+_KINDS: tuple[tuple[type[TpuctlError], str, int], ...] = (
+    (NotFiniteError, "not_finite", FatalExit.NOT_FINITE),
+    (WrongDevicesError, "wrong_devices", FatalExit.WRONG_DEVICES),
+    (SupersededError, "superseded", FatalExit.BAD_INPUT),
+    (StoreDenied, "bucket_access", FatalExit.NO_ACCESS),
+    (StoreError, "storage", 1),
+)
+
+
 def failure_of(error: BaseException, host: int) -> Failure:
+    if isinstance(error, ToldToStop):
+        message = "A host was told to stop (SIGTERM), and the others stopped with it."
+        return Failure(host=host, exit_code=TERMINATED, kind=causes.PREEMPTED, message=message, is_symptom=True)
     text = f"{type(error).__name__}: {error}".strip()
-    code, message, fix = 1, text.splitlines()[0][:500], f"The traceback is in the log of host {host}."
     if isinstance(error, TpuctlError):
-        message, fix = error.message, error.fix
-        if isinstance(error, NotFiniteError):
-            code = FatalExit.NOT_FINITE
-        elif isinstance(error, WrongDevicesError):
-            code = FatalExit.WRONG_DEVICES
-        elif error.exit_status == InputError.exit_status:
-            code = FatalExit.BAD_INPUT
-    elif isinstance(error, MemoryError) or any(fragment in text for fragment in _OUT_OF_MEMORY):
-        code, message = FatalExit.OUT_OF_MEMORY, f"Out of memory. {message}"
-        fix = "Raise `train.accumulate`, lower the batch size or sequence length, or use a larger slice."
-    return Failure(host=host, exit_code=code, message=message, fix=fix, fatal=code in FatalExit)
+        is_input = error.exit_status == InputError.exit_status
+        otherwise = ("bad_input", FatalExit.BAD_INPUT) if is_input else (causes.CRASH, 1)
+        kind, code = next((entry[1:] for entry in _KINDS if isinstance(error, entry[0])), otherwise)
+        if kind == causes.CRASH and (known := _recognised(text, host, 1, may_be_fatal=True)):
+            return known
+        return Failure(
+            host=host, exit_code=code, kind=kind, message=error.message, fix=error.fix, fatal=code in FatalExit
+        )
+    message, fix = text.splitlines()[0][:500], f"The traceback is in the log of host {host}."
+    return _recognised(text, host, 1, may_be_fatal=True) or Failure(host=host, exit_code=1, message=message, fix=fix)
+
+
+def failure_of_exit(code: int, output: str, host: int, *, is_ours: bool, for_memory: bool) -> Failure:
+    """Of a program that left no word of its own. What a user's program printed explains, and never decides."""
+    kind, message, fix = causes.CRASH, f"Host {host} exited with status {code}.", f"See the log of host {host}."
+    if code == _KILLED and for_memory:
+        kind, code = causes.HOST_MEMORY, FatalExit.OUT_OF_MEMORY
+        message, fix = f"Host {host} was killed because the machine's memory ran out.", causes.HOST_MEMORY_FIX
+    elif code == _KILLED:
+        kind, message = "killed", f"Host {host} was killed (SIGKILL)."
+        fix = "If nobody killed it, the machine ran out of memory."
+    elif code == TERMINATED and is_ours:
+        kind, message, fix = causes.PREEMPTED, f"The program of host {host} was told to stop (SIGTERM).", ""
+    elif known := _recognised(output, host, code, may_be_fatal=is_ours):
+        return known
+    elif code - 128 in signal.Signals:
+        message = f"Host {host} died of {signal.Signals(code - 128).name}."
+    fatal, evidence = kind == causes.HOST_MEMORY, causes.last_lines(output)
+    return Failure(host=host, exit_code=code, kind=kind, message=message, fix=fix, fatal=fatal, evidence=evidence)
+
+
+def _recognised(text: str, host: int, code: int, *, may_be_fatal: bool) -> Failure | None:
+    if not (found := causes.recognise(text)):
+        return None
+    known, line = found
+    fatal_exit = known.fatal_exit if may_be_fatal else None
+    return Failure(
+        host=host,
+        exit_code=fatal_exit or code,
+        kind=known.kind,
+        message=f"On host {host}, {known.message}.",
+        fix=known.fix,
+        fatal=bool(fatal_exit),
+        evidence=(line,),
+        is_symptom=known.is_symptom,
+    )
+
+
+def kills_for_memory() -> int:
+    """How often the kernel has killed a process of this container, where it says."""
+    for counters in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with contextlib.suppress(OSError):
+            if match := re.search(r"^oom_kill (\d+)", Path(counters).read_text(), re.MULTILINE):
+                return int(match[1])
+    return 0

@@ -14,7 +14,9 @@ from tpuctl_workloads.data.encoder import Encoder
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.models.blueprint import Blueprint
 from tpuctl_workloads.models.config import DecoderConfig
+from tpuctl_workloads.runtime.compilation import Compilations
 from tpuctl_workloads.runtime.reporter import Reporter
+from tpuctl_workloads.runtime.stopping import StopSignal
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Job:
     model: ModelSource
     blueprint: Blueprint
     encoder: Encoder
+    stop_signal: StopSignal
+    compilations: Compilations
 
 
 def blueprint_of(recipe: Recipe, shape: ModelShape, layout: Layout) -> Blueprint:

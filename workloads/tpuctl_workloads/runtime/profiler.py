@@ -51,6 +51,7 @@ class Profiler:
         session, self._session = self._session, None
         if not session:
             return
+        self._job.reporter.phase("profiling")
         session.stop()
         host = self._job.host
         with tempfile.TemporaryDirectory() as folder:
@@ -58,3 +59,4 @@ class Profiler:
             (trace,) = Path(folder).rglob("*.xplane.pb")
             self._job.folder.add_trace(host.attempt, self._first_step, host.index, trace)
         log.info("Saved the trace that starts at step %d.", self._first_step)
+        self._job.reporter.phase("training")

@@ -1,6 +1,7 @@
 """The JAX process of one host. The supervisor starts it."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import sys
@@ -13,7 +14,8 @@ from tpuctl.spec.recipe import Recipe
 from tpuctl.store.places import place
 from tpuctl.store.redaction import environment_redactor
 from tpuctl.store.run_folder import RunFolder
-from tpuctl_workloads.runtime.failures import failure_of
+from tpuctl_workloads.runtime.child import PULSE_FD, STACKS_FD, STACKS_SIGNAL
+from tpuctl_workloads.runtime.failures import ToldToStop, failure_of
 from tpuctl_workloads.runtime.reporter import Reporter
 
 
@@ -26,7 +28,8 @@ def main() -> None:
     recipe = Recipe.model_validate_json(Path(host.recipe_file).read_bytes())
     folder = RunFolder(place(host.run_folder))
     try:
-        reporter = Reporter(folder, host)
+        faulthandler.register(STACKS_SIGNAL, int(os.environ[STACKS_FD]))
+        reporter = Reporter(folder, host, int(os.environ[PULSE_FD]))
         with contextlib.ExitStack() as stack:
             for writer in reporter.writing():
                 stack.enter_context(writer)
@@ -35,11 +38,14 @@ def main() -> None:
 
             run_tasks(recipe, host, folder, reporter)
     except Exception as error:
-        print(error if isinstance(error, TpuctlError) else traceback.format_exc(), flush=True)
-        failure = failure_of(error, host.index)
-        failure.message = environment_redactor(recipe.secrets)(failure.message)
+        failure, redact = failure_of(error, host.index), environment_redactor(recipe.secrets)
+        failure.message, failure.evidence = redact(failure.message), tuple(map(redact, failure.evidence))
+        if not isinstance(error, ToldToStop):
+            print(error if isinstance(error, TpuctlError) else traceback.format_exc(), flush=True)
         with contextlib.suppress(TpuctlError):
             folder.attempt(host.attempt).record_failure(failure)
+        if isinstance(error, ToldToStop):
+            sys.exit(failure.exit_code)
         # A normal exit would wait at JAX's barrier for hosts that are waiting for this one.
         os._exit(failure.exit_code)
 

@@ -1,5 +1,7 @@
 """What a process tells the run folder as it works. All hosts have a heartbeat; the first also writes the results."""
 
+import os
+import time
 from typing import Any, get_args
 
 from tpuctl.spec.host import Host
@@ -9,12 +11,14 @@ from tpuctl.store.run_folder import RunFolder, Task
 from tpuctl_workloads.runtime.tensorboard import TensorBoardWriter
 
 _TENSORBOARD_SECONDS = 30
+_PULSE_SECONDS = 0.25
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, host: Host) -> None:
+    def __init__(self, folder: RunFolder, host: Host, pulse_fd: int) -> None:
         self._folder, self._host = folder, host
-        self.heartbeat = Heartbeat()
+        self.heartbeat = Heartbeat(started=now())
+        self._pulse_fd, self._marked = pulse_fd, time.monotonic()
         tasks = get_args(Task.__value__) if host.index == 0 else ()
         self._results = {task: folder.result_writer(task, host.attempt) for task in tasks}
         self._tensorboard = TensorBoardWriter(folder, host.attempt) if tasks else None
@@ -22,13 +26,31 @@ class Reporter:
     def writing(self) -> list[Periodic]:
         """The background writers, to be entered for as long as the tasks run."""
         board = [Periodic(self._tensorboard.flush, _TENSORBOARD_SECONDS)] if self._tensorboard else []
-        return [*board, Periodic(self._write, write_interval(self._folder.root))]
+        return [Periodic(self._pulse, _PULSE_SECONDS), *board, Periodic(self._write, write_interval(self._folder.root))]
+
+    def mark(self) -> None:
+        """Progress. Every host must mark the same places."""
+        beat, last, self._marked = self.heartbeat, self._marked, time.monotonic()
+        # A new dictionary, since another thread may be writing the old one out.
+        beat.seconds = beat.seconds | {beat.phase: beat.seconds.get(beat.phase, 0) + self._marked - last}
+        beat.marks += 1
 
     def phase(self, name: str) -> None:
+        self.mark()
         self.heartbeat.phase = name
 
+    def saving(self, is_under_way: bool) -> None:
+        self.heartbeat.saving_since = now() if is_under_way else None
+
+    def unsaved_work(self, exists: bool) -> None:
+        """Without any, SIGTERM ends this process at once."""
+        if exists != self.heartbeat.has_unsaved_work:
+            self.heartbeat.has_unsaved_work = exists
+            self._pulse()
+
     def start_training(self, first_step: int) -> None:
-        self.heartbeat.phase, self.heartbeat.step = "training", first_step - 1
+        self.phase("training")
+        self.heartbeat.first_step, self.heartbeat.step = first_step, first_step - 1
         if self._tensorboard:
             self._tensorboard.restart_at(first_step)
 
@@ -36,6 +58,7 @@ class Reporter:
         self._add_scalars("train", step, values)
         beat = self.heartbeat
         beat.step, beat.loss, beat.tokens_per_second = step, values["loss"], values["tokens_per_second"]
+        beat.slowest_step_seconds = max(beat.slowest_step_seconds, values["seconds"])
 
     def evaluation(self, step: int, **values: Any) -> None:
         self._add_scalars("eval", step, values)
@@ -57,6 +80,9 @@ class Reporter:
     def _flush_results(self) -> None:
         for writer in self._results.values():
             writer.flush()
+
+    def _pulse(self) -> None:
+        os.write(self._pulse_fd, self.heartbeat.model_dump_json().encode() + b"\n")
 
     def _write(self) -> None:
         # The results go first, so that they reach at least the step that the heartbeat names.

@@ -2,12 +2,11 @@
 
 import logging
 import resource
-import signal
 import sys
-from functools import partial
 
 import jax
 
+from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import TpuctlError
 from tpuctl.spec.host import Host
 from tpuctl.spec.slices import Slice
@@ -16,6 +15,8 @@ from tpuctl_workloads.runtime.failures import WrongDevicesError
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+# JAX's own deadlines come later than the supervisors', which can name the host at fault.
+_AFTER_THE_WATCHDOG_SECONDS = 60
 _DEVICE_KINDS = {
     "v4": ("TPU v4",),
     "v5e": ("TPU v5 lite", "TPU v5e"),
@@ -26,9 +27,9 @@ _DEVICE_KINDS = {
 _STILL_HELD = ("already in use", "iommu group", "resource busy")
 
 
-def start_jax(slice_: Slice, host: Host) -> None:
+def start_jax(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
     if host.hosts > 1:
-        _join(slice_, host)
+        _join(slice_, host, deadlines)
     try:
         devices = jax.devices()
     except (RuntimeError, AssertionError) as error:
@@ -72,7 +73,7 @@ def peak_memory_bytes() -> int:
     )
 
 
-def _join(slice_: Slice, host: Host) -> None:
+def _join(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
     on_loopback = host.coordinator.startswith(_LOOPBACK)
     log.info("Joining %d hosts at %s.", host.hosts, host.coordinator)
     jax.distributed.initialize(
@@ -80,19 +81,14 @@ def _join(slice_: Slice, host: Host) -> None:
         host.hosts,
         host.index,
         cluster_detection_method="deactivate",
+        initialization_timeout=deadlines.startup + _AFTER_THE_WATCHDOG_SECONDS,
+        heartbeat_timeout_seconds=deadlines.step + _AFTER_THE_WATCHDOG_SECONDS,
         coordinator_bind_address=host.coordinator if on_loopback else None,
     )
-    # JAX has just taken SIGTERM as a notice of preemption, which nothing here would act on.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if on_loopback and slice_.platform == "cpu":
-        _keep_collectives_on_loopback()
+    if slice_.platform == "cpu":
+        from tpuctl_workloads.runtime import cpu_hosts
 
-
-def _keep_collectives_on_loopback() -> None:
-    """Gloo listens at whatever the machine's name resolves to, and JAX has no public setting for that."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
-
-    assert distributed.global_state.client
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=_LOOPBACK)
-    xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, collectives), fail_quietly=False)
+        if on_loopback:
+            cpu_hosts.keep_collectives_on(_LOOPBACK)
+        if jax.config.jax_compilation_cache_dir:
+            cpu_hosts.agree_on_compilation_cache()

@@ -1,40 +1,32 @@
 """The first process of a host. It runs the program, and keeps what that cannot keep itself: its output and its end.
 
-It never imports JAX, so it outlives a crash in native code or a kill for memory.
+It never imports JAX, so it outlives a crash in native code, a hang or a kill for memory.
 """
 
-import contextlib
 import os
 import signal
-import subprocess
 import sys
-import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
 from pydantic import ValidationError
 
 from tpuctl import __version__
+from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError, dotted
-from tpuctl.spec.exit_codes import TERMINATED, FatalExit
-from tpuctl.spec.host import NAMESPACE, Host
+from tpuctl.spec.exit_codes import ATTEMPT_TAKEN, FREE_EXITS, TERMINATED, FatalExit
+from tpuctl.spec.host import JOBSET_UID, NAMESPACE, Host
 from tpuctl.spec.names import jobset_name
 from tpuctl.spec.recipe import Recipe
 from tpuctl.store.logs import LogWriter
 from tpuctl.store.places import place
-from tpuctl.store.records import Failure, Heartbeat, RunRecord
+from tpuctl.store.records import Failure, Heartbeat, RunRecord, now
 from tpuctl.store.redaction import environment_redactor
-from tpuctl.store.run_folder import Attempt, RunFolder
+from tpuctl.store.run_folder import RunFolder
+from tpuctl_workloads.runtime.child import Child
+from tpuctl_workloads.runtime.failures import SupersededError, failure_of, failure_of_exit, kills_for_memory
+from tpuctl_workloads.runtime.watch import Watch
 
 _PROGRAM = [sys.executable, "-P", "-m", "tpuctl_workloads.runtime.program"]
-_DEFAULT_VARIABLES = {
-    "PYTHONUNBUFFERED": "1",
-    "PYTHONIOENCODING": "utf-8",
-    "PYTHONFAULTHANDLER": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
-_LONGEST_LINE = 64 * 1024
 _NOT_FOUND = 127
 
 
@@ -47,14 +39,14 @@ def main() -> int:
         print(f"{error} is not set. This is tpuctl's workload; start it with `tpuctl launch`.", file=sys.stderr)
         return FatalExit.BAD_INPUT
     try:
-        return _supervise(host, _read_recipe(host), RunFolder(place(host.run_folder)))
+        return _supervise(host, read_recipe(host), RunFolder(place(host.run_folder)))
     except TpuctlError as error:
         # With no run folder to write to, this reaches the user as the pod's last words.
         print(error, file=sys.stderr)
-        return FatalExit.BAD_INPUT if isinstance(error, InputError) else 1
+        return failure_of(error, host.index).exit_code
 
 
-def _read_recipe(host: Host) -> Recipe:
+def read_recipe(host: Host) -> Recipe:
     try:
         return Recipe.model_validate_json(Path(host.recipe_file).read_bytes())
     except ValidationError as error:
@@ -64,86 +56,66 @@ def _read_recipe(host: Host) -> Recipe:
         raise InputError(message, "Build the image from the release that launches it.") from None
 
 
-def _supervise(host: Host, recipe: Recipe, folder: RunFolder) -> int:
-    attempt = folder.attempt(host.attempt)
-    # The first write also proves, before anything slow, that the run folder takes writes.
-    attempt.beat(host.index, Heartbeat(phase="running" if recipe.command else "starting"))
+def claim_run(host: Host, recipe: Recipe, folder: RunFolder) -> None:
+    """Raises unless this host's JobSet is the one that may write to the folder."""
+    owner = os.environ.get(JOBSET_UID)
+    if folder.is_superseded(host.resume) or (owner and not folder.claim_for(owner, host.resume)):
+        raise SupersededError(folder.url)
     if host.index == 0 and NAMESPACE in os.environ and not folder.exists():
         # A JobSet that came from `tpuctl render` and kubectl has no run.json yet.
         handle = {"namespace": os.environ[NAMESPACE], "jobset": jobset_name(folder.name, recipe.slice.resolve())}
         folder.claim(
             RunRecord(name=folder.name, recipe=recipe.as_data(), hosts=host.hosts, backend="kubernetes", handle=handle)
         )
+
+
+def _supervise(host: Host, recipe: Recipe, folder: RunFolder) -> int:
+    attempt = folder.attempt(host.attempt)
+    # These first writes also prove, before anything slow, that the run folder takes writes.
+    claim_run(host, recipe, folder)
+    if not attempt.claim_host(host.index):
+        print(f"An earlier pod was host {host.index} of attempt {host.attempt}, so the run restarts as a new attempt.")
+        return ATTEMPT_TAKEN
+    attempt.beat(host.index, Heartbeat(phase="running" if recipe.command else "starting", started=now()))
     log = folder.log_writer(host.attempt, host.index)
     with log.flushing():
-        code = _run(host, recipe, attempt, log)
-    if code == 0:
+        succeeded = _run(host, recipe, folder, log)
+    if succeeded:
         attempt.mark_done(host.index)
         return 0
-    # A host that fails because another met a fatal error must not bring about a restart.
-    first = attempt.first_failure()
-    return first.exit_code if first and first.fatal else code
+    return _exit_code(attempt.first_failure())
 
 
-def _run(host: Host, recipe: Recipe, attempt: Attempt, log: LogWriter) -> int:
-    command, redact = recipe.command or _PROGRAM, environment_redactor(recipe.secrets)
+def _run(host: Host, recipe: Recipe, folder: RunFolder, log: LogWriter) -> bool:
+    attempt, command = folder.attempt(host.attempt), recipe.command or _PROGRAM
+    watch, earlier_kills = Watch(host, recipe, folder), kills_for_memory()
     try:
-        program = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=_DEFAULT_VARIABLES | dict(os.environ),
-            encoding="utf-8",
-            errors="replace",
-            process_group=0,
-        )
+        child = Child(command, log.log, environment_redactor(recipe.secrets))
     except OSError as error:
         message = f"`{command[0]}` cannot be run: {error.strerror}."
-        attempt.record_failure(
-            Failure(host=host.index, exit_code=_NOT_FOUND, message=message, fix="Check `command`.", fatal=True)
-        )
-        return _NOT_FOUND
-    told_to_stop = threading.Event()
-
-    def pass_on(*_: object) -> None:
-        told_to_stop.set()
-        _signal_group(program.pid, signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, pass_on)
-    signal.signal(signal.SIGINT, pass_on)
-    copying = threading.Thread(target=_copy_output, args=(program.stdout, log, redact), daemon=True)
-    copying.start()
-    status = program.wait()
-    # A program that was told to stop has not finished its work, whatever it returns.
-    code = TERMINATED if told_to_stop.is_set() and status <= 0 else 128 - status if status < 0 else status
-    failure = _failure(host.index, code) if code else None
-    _signal_group(program.pid, signal.SIGKILL)
-    copying.join(timeout=5)
-    if failure:
-        attempt.record_failure(failure)
-    return code
+        details = {"kind": "bad_command", "fix": "Check `command`.", "fatal": True}
+        attempt.record_failure(Failure(host=host.index, exit_code=_NOT_FOUND, message=message, **details))
+        return False
+    status = watch.until_exit(child)
+    ended, output = now(), child.last_output()
+    if status == 0:
+        return True
+    for_memory = kills_for_memory() > earlier_kills
+    failure = failure_of_exit(status, output, host.index, is_ours=not recipe.command, for_memory=for_memory)
+    attempt.record_failure(failure.model_copy(update={"time": ended}))
+    own = attempt.failures()[host.index]
+    if own.is_symptom and own.kind != causes.PREEMPTED and not recipe.command:
+        watch.await_cause()
+    return False
 
 
-def _copy_output(output: IO[str], log: LogWriter, redact: Callable[[str], str]) -> None:
-    while line := output.readline(_LONGEST_LINE):
-        text = redact(line.removesuffix("\n"))
-        log.log(text)
-        sys.stdout.buffer.write(f"{text}\n".encode())
-        sys.stdout.buffer.flush()
-
-
-def _signal_group(group: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
-
-
-def _failure(host: int, code: int) -> Failure:
-    message, fix = f"Host {host} exited with status {code}.", f"See the end of the log of host {host}."
-    if code == TERMINATED:
-        message, fix = f"Host {host} was told to stop (SIGTERM).", "Look for a preemption or an eviction."
-    elif code == 128 + signal.SIGKILL:
-        message, fix = f"Host {host} was killed (SIGKILL).", "If nobody killed it, the machine ran out of memory."
-    elif code - 128 in signal.Signals:
-        message = f"Host {host} died of {signal.Signals(code - 128).name}."
-    return Failure(host=host, exit_code=code, message=message, fix=fix)
+def _exit_code(first: Failure | None) -> int:
+    """Every host exits as the first cause says, since the cluster acts on whichever exit it sees first."""
+    if not first:
+        return 1
+    if first.fatal:
+        return first.exit_code if first.exit_code in FatalExit else FatalExit.BAD_INPUT
+    if first.kind == causes.PREEMPTED:
+        return TERMINATED
+    # A user's own program may use these codes for something else.
+    return 1 if first.exit_code in (*FatalExit, *FREE_EXITS) else first.exit_code

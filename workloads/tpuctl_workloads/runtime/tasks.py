@@ -16,9 +16,11 @@ from tpuctl_workloads.data.encoder import Encoder
 from tpuctl_workloads.decode.task import Decoding
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.models.blueprint import Params, shardings_of
+from tpuctl_workloads.runtime.compilation import Compilations
 from tpuctl_workloads.runtime.job import Job, blueprint_of
 from tpuctl_workloads.runtime.reporter import Reporter
 from tpuctl_workloads.runtime.startup import start_jax
+from tpuctl_workloads.runtime.stopping import StopSignal
 from tpuctl_workloads.train.evaluation import Evaluator
 from tpuctl_workloads.train.loop import Trainer
 from tpuctl_workloads.weights.initial import base_params
@@ -50,7 +52,8 @@ def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) 
     assert recipe.model
     slice_ = recipe.slice.resolve()
     reporter.heartbeat.versions = {name: version(name) for name in _REPORTED_PACKAGES}
-    start_jax(slice_, host)
+    compilations = Compilations(folder, reporter)
+    start_jax(slice_, host, recipe.cluster.deadlines)
     if recipe.model.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # A TPU would round the inputs to bfloat16.
     model = resolve_model(recipe.model)
@@ -60,7 +63,8 @@ def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) 
     layout = Layout.of(jax.devices(), recipe.parallelism.resolve(slice_), slice_.count)
     mesh = describe_mesh(layout.mesh.shape) or "one device"
     log.info("%s parameters from %s, on %s.", f"{model.shape.parameters:,}", model.weights or "a random start", mesh)
-    return Job(recipe, slice_, host, folder, reporter, model, blueprint_of(recipe, model.shape, layout), Encoder(model))
+    blueprint = blueprint_of(recipe, model.shape, layout)
+    return Job(recipe, slice_, host, folder, reporter, model, blueprint, Encoder(model), StopSignal(), compilations)
 
 
 def _in_compute_precision(job: Job, params: Params) -> Params:

@@ -34,6 +34,8 @@ class Evaluator:
         loss_sum, counted = 0.0, 0
         with self._batches.prefetched() as batches:
             for batch in itertools.islice(batches, self._most_steps):
+                self._job.stop_signal.check()
+                self._job.reporter.mark()
                 batch_loss, batch_counted, tokens = (v.item() for v in jax.device_get(self._evaluate(params, batch)))
                 # The count is over all hosts, so they all stop at the same batch, whichever of them had rows.
                 if not tokens:

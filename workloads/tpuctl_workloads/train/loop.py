@@ -13,7 +13,7 @@ from tpuctl.spec.tasks import Train
 from tpuctl.store.checkpoints import CheckpointMeta
 from tpuctl_workloads.data.batches import Batches
 from tpuctl_workloads.models.blueprint import FLOAT32, Params
-from tpuctl_workloads.runtime.failures import NotFiniteError
+from tpuctl_workloads.runtime.failures import NotFiniteError, SupersededError, ToldToStop
 from tpuctl_workloads.runtime.job import Job
 from tpuctl_workloads.runtime.profiler import Profiler
 from tpuctl_workloads.train.evaluation import Evaluator
@@ -34,8 +34,11 @@ class Trainer:
         self._step = TrainStep(job.blueprint, train)
         vocab_size = job.model.shape.vocab_size
         self._batches = Batches(train.data, self._step.batch_shape, job.encoder, vocab_size, job.recipe.seed)
-        self._saver = checkpointing.Saver(job.folder.checkpoints, train.checkpoint.keep)
+        # Orbax's own deadline comes later than the supervisors', which can name the host at fault.
+        timeout = 2 * job.recipe.cluster.deadlines.save
+        self._saver = checkpointing.Saver(job.folder.checkpoints, train.checkpoint.keep, timeout, job.reporter.saving)
         self._saved_step = 0
+        self._owes_evaluation = False
         self._base_fingerprint: str | None = None
 
     def run(self) -> tuple[Params, int]:
@@ -48,18 +51,28 @@ class Trainer:
         self._base_fingerprint = fingerprint(self._job.model.weights) if self._train.lora else None
         try:
             state, step = self._loop(compiled, self._restore_or_start(), frozen)
-        except TpuctlError:
-            self._saver.wait()  # The other hosts are still there to finish a save under way.
+        except (TpuctlError, ToldToStop):
+            self._finish_saving()  # The other hosts are still there to finish a save under way.
             raise
+        self._finish_saving()
+        self._job.reporter.unsaved_work(False)
+        return state.params | frozen, step
+
+    def _finish_saving(self) -> None:
         self._job.reporter.phase("saving")
         self._saver.wait()
-        return state.params | frozen, step
 
     def _compile(self) -> jax.stages.Compiled:
         self._job.reporter.phase("compiling")
-        started = time.perf_counter()
-        compiled = self._step.lower().compile()
-        log.info("Compiled the training step in %.1f s.", time.perf_counter() - started)
+        started, lowered = time.perf_counter(), self._step.lower()
+        hits = self._job.compilations.cache_hits
+        compiled = lowered.compile()
+        how = (
+            "Loaded the training step from the cache"
+            if self._job.compilations.cache_hits > hits
+            else "Compiled the training step"
+        )
+        log.info("%s in %.1f s.", how, time.perf_counter() - started)
         return compiled
 
     def _load_base(self, dtype: Any) -> Params:
@@ -71,7 +84,7 @@ class Trainer:
             meta = checkpoint.meta()
             check_base(meta)
             log.info("Resuming from checkpoint %d.", meta.step)
-            self._saved_step = meta.step
+            self._saved_step, self._owes_evaluation = meta.step, meta.owes_evaluation
             self._batches.start_at(meta.data_position)
             params = checkpointing.restore_params(checkpoint, abstract.params)
             return TrainState(params, checkpointing.restore_optimizer_state(checkpoint, abstract.optimizer))
@@ -81,39 +94,56 @@ class Trainer:
 
     def _loop(self, compiled: jax.stages.Compiled, state: TrainState, frozen: Params) -> tuple[TrainState, int]:
         job, train, first = self._job, self._train, self._saved_step + 1
-        flops = job.model.shape.training_flops_per_token(train.sequence_length, frozen=bool(train.lora))
-        watcher = StepWatcher(job, first - 1, train.steps, flops)
+        watcher = StepWatcher(job, first - 1, train)
         eval_every = job.recipe.eval and job.recipe.eval.every
         job.reporter.start_training(first)
         with self._batches.prefetched() as batches, Profiler(job, watcher.drain) as profiler:
-            for step in range(first, train.steps + 1):
-                if profiler.before(step):
+            try:
+                if self._owes_evaluation and first <= train.steps:
+                    self._evaluate(state.params | frozen, first - 1)
                     watcher.restart_clock()
-                rate = learning_rate(train.optimizer, step, train.steps)
-                with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                    state, metrics = compiled(state, frozen, next(batches), np.float32(rate))
-                watcher.watch(step, rate, metrics)
-                self._saver.check()
-                # The last step's evaluation is the eval task's, and its checkpoint follows the loop.
-                evaluates, saves = (every and step % every == 0 for every in (eval_every, train.checkpoint.every))
-                pauses = step < train.steps and (evaluates or (saves and train.checkpoint.enabled))
-                if pauses:
-                    watcher.drain()
-                if watcher.data_ended:
-                    break
-                if pauses:
-                    if evaluates and self._evaluator:
-                        self._evaluator.run(state.params | frozen, step)
-                    if saves:
-                        self._save(state, step, batches)
-                    job.reporter.phase("training")
-                    watcher.restart_clock()
+                for step in range(first, train.steps + 1):
+                    job.stop_signal.check()
+                    if profiler.before(step):
+                        watcher.restart_clock()
+                    rate, batch = learning_rate(train.optimizer, step, train.steps), next(batches)
+                    job.reporter.mark()
+                    with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                        state, metrics = compiled(state, frozen, batch, np.float32(rate))
+                    watcher.watch(step, rate, metrics)
+                    self._saver.check()
+                    # The last step's evaluation is the eval task's, and its checkpoint follows the loop.
+                    evaluates, saves = (every and step % every == 0 for every in (eval_every, train.checkpoint.every))
+                    pauses = step < train.steps and (evaluates or (saves and train.checkpoint.enabled))
+                    if pauses:
+                        watcher.drain()
+                    if watcher.data_ended:
+                        break
+                    if pauses:
+                        if evaluates:
+                            self._evaluate(state.params | frozen, step)
+                        if saves:
+                            self._save(state, step, batches)
+                        job.reporter.phase("training")
+                        watcher.restart_clock()
+            except ToldToStop:
+                watcher.drain()
+                log.info("Told to stop, after step %d.", watcher.step)
+                self._save(state, watcher.step, batches)
+                raise
             watcher.drain()
             profiler.stop()
             if watcher.data_ended:
                 log.info("The data ended at step %d, with epoch %d.", watcher.step, train.data.epochs)
             self._save(state, watcher.step, batches)
         return state, watcher.step
+
+    def _evaluate(self, params: Params, step: int) -> None:
+        self._owes_evaluation = True
+        if self._evaluator:
+            self._evaluator.run(params, step)
+        self._owes_evaluation = False
+        self._job.reporter.phase("training")
 
     def _save(self, state: TrainState, step: int, batches: Any) -> None:
         if step <= self._saved_step or not self._train.checkpoint.enabled:
@@ -123,6 +153,8 @@ class Trainer:
         # An update can overflow although the loss before it was finite.
         if not is_finite(state):
             raise NotFiniteError(step, "its update overflowed the weights or the optimizer's state")
+        if job.host.index == 0 and job.folder.is_superseded(job.host.resume):
+            raise SupersededError(job.folder.url)
         job.reporter.flush()  # A restart goes on after this step, so no metric up to it may be lost.
         meta = CheckpointMeta(
             step=step,
@@ -134,6 +166,7 @@ class Trainer:
             base_weights=job.model.weights if lora else None,
             base_fingerprint=self._base_fingerprint,
             data_position=self._batches.position(batches),
+            owes_evaluation=self._owes_evaluation,
         )
         self._saver.save(meta, state.params, state.optimizer)
         self._saved_step = step

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
+from tpuctl.spec.tasks import Train
 from tpuctl_workloads.runtime.failures import NotFiniteError
 from tpuctl_workloads.runtime.job import Job
 from tpuctl_workloads.runtime.profiler import step_span
@@ -16,16 +17,20 @@ from tpuctl_workloads.train.step import StepMetrics
 
 log = logging.getLogger(__name__)
 
-# The loop learns of a step this many steps later. It is a count, not a time, so all hosts decide alike.
-STEPS_IN_FLIGHT = 2
+# Beside a step this long, dispatch costs nothing, and a step queued behind it would delay a last save.
+_LONG_STEP_SECONDS = 1
 _SECONDS_BETWEEN_LOG_LINES = 2
 
 
 class StepWatcher:
-    def __init__(self, job: Job, step: int, last_step: int, flops_per_token: float) -> None:
-        self._job, self._last_step = job, last_step
+    def __init__(self, job: Job, step: int, train: Train) -> None:
+        self._job, self._last_step, self._saves = job, train.steps, train.checkpoint.enabled
+        flops_per_token = job.model.shape.training_flops_per_token(train.sequence_length, frozen=bool(train.lora))
         generation = job.slice.generation
         self._peak_rate = generation and generation.peak_flops * job.slice.total_chips / flops_per_token
+        is_long = self._peak_rate and train.batch_size * train.sequence_length / self._peak_rate > _LONG_STEP_SECONDS
+        # The loop learns of a step this many steps later. It comes from the recipe, so all hosts decide alike.
+        self._in_flight = 0 if is_long else 1
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[bool]] = deque()
         self._clock, self._logged = time.perf_counter(), -math.inf
@@ -34,7 +39,7 @@ class StepWatcher:
 
     def watch(self, step: int, rate: float, metrics: StepMetrics) -> None:
         self._pending.append(self._thread.submit(self._record, step, rate, metrics))
-        self._settle(STEPS_IN_FLIGHT)
+        self._settle(self._in_flight)
 
     def drain(self) -> None:
         """Returns once every step so far is recorded, and known to be finite."""
@@ -70,6 +75,7 @@ class StepWatcher:
             mfu=mfu,
             memory_bytes=peak_memory_bytes(),
         )
+        self._job.reporter.unsaved_work(self._saves)
         if not math.isfinite(loss + norm):
             raise NotFiniteError(step, f"loss {loss:.4g}, gradient norm {norm:.4g}")
         if not counted:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,15 +21,20 @@ _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**20, 256 * 2**20
 
 
 class Saver:
-    def __init__(self, checkpoints: Checkpoints, keep: int) -> None:
-        self._checkpoints, self._keep = checkpoints, keep
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), atomicity_options=_ATOMICITY)
+    def __init__(self, checkpoints: Checkpoints, keep: int, timeout: int, on_saving: Callable[[bool], None]) -> None:
+        self._checkpoints, self._keep, self._on_saving = checkpoints, keep, on_saving
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.options.AsyncOptions(timeout_secs=timeout),
+            atomicity_options=_ATOMICITY,
+        )
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def save(self, meta: CheckpointMeta, params: Params, optimizer_state: Any) -> None:
         """Returns once the arrays are on the host; they are written while training goes on."""
         self.wait()
+        self._on_saving(True)
         # Plain SGD has no state, and Orbax refuses an empty item.
         arrays = {PARAMS: params, OPTIMIZER: _by_name(optimizer_state)}
         items = {name: _saving(named) for name, named in arrays.items() if named}
@@ -51,6 +56,7 @@ class Saver:
         log.info("Saved checkpoint %d.", step)
         if jax.process_index() == 0:
             self._checkpoints.keep_newest(self._keep)
+        self._on_saving(False)
 
 
 def newest_complete(checkpoints: Checkpoints) -> Checkpoint | None:

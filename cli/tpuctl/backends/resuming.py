@@ -1,0 +1,98 @@
+"""Starting an ended run again in its own folder, from its newest checkpoint."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tpuctl.backends.launching import launch_problems, prepare, start_claimed
+from tpuctl.backends.protocol import Unreachable, backend_named
+from tpuctl.spec.errors import InputError, Key, Problem, RecipeError
+from tpuctl.spec.loading import changed
+from tpuctl.spec.mesh import REST
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.settings import Settings
+from tpuctl.store.records import RunRecord, now
+from tpuctl.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# The checkpoint's arrays, or their meaning, depend on these.
+_FIXED_BY_A_CHECKPOINT: tuple[Key, ...] = (
+    ("model", "name"),
+    ("model", "weights"),
+    ("model", "overrides"),
+    ("model", "tokenizer"),
+    ("seed",),
+    ("train", "lora"),
+    ("train", "optimizer", "name"),
+    ("train", "optimizer", "momentum"),
+    ("train", "optimizer", "lookahead"),
+)
+
+
+def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, attempts: int) -> None:
+    """The run has ended, after `attempts`. `settings` say where it goes on."""
+    before = folder.record
+    recipe = changed(_as_requested(before, changes), before.name, changes, partial(launch_problems, settings))
+    if steps := folder.checkpoints.complete_steps():
+        _check_against_checkpoint(Recipe.model_validate(before.recipe), recipe, steps[-1], folder.name)
+    elif recipe.train:
+        log.warning("%s has no complete checkpoint, so it starts from the beginning.", folder.name)
+    place: dict[str, Any] = {
+        "created": before.created,
+        "resume": before.resume + 1,
+        "resumed": now(),
+        "first_attempt": attempts,
+    }
+    if not _changes_hardware(changes):
+        place["requested"] = before.requested
+    record, uploads = prepare(recipe, folder, settings, place)
+    if not folder.claim(record):
+        raise InputError(f"{folder.name} has just been resumed from elsewhere.", "Follow it with `tpuctl wait`.")
+    start_claimed(folder, uploads, partial(_clear_away, RunFolder(folder.root, before)))
+
+
+def _clear_away(earlier: RunFolder) -> None:
+    try:
+        backend_named(earlier.record.backend).stop(earlier)
+    except Unreachable as error:
+        log.warning("What is left of its last launch stays, and can save nothing more. %s", error.message)
+
+
+def _changes_hardware(changes: Sequence[str]) -> bool:
+    return any(change.strip().lower().startswith(("slice", "parallelism")) for change in changes)
+
+
+def _as_requested(record: RunRecord, changes: Sequence[str]) -> dict[str, Any]:
+    """For other hardware, the mesh and the slice's shape are worked out anew from what the recipe said."""
+    if not _changes_hardware(changes):
+        return record.recipe
+    return record.recipe | (record.requested or {"parallelism": record.recipe["parallelism"] | {"fsdp": REST}})
+
+
+def _check_against_checkpoint(before: Recipe, after: Recipe, step: int, run: str) -> None:
+    if not after.train:
+        raise InputError("A resumed run keeps its `train`.", f"For other tasks, launch with `weights: run:{run}`.")
+    fix = f"Keep it, or launch a new run with `--set model.weights=run:{run}`."
+    problems = [
+        Problem(key, f"checkpoint {step} depends on it.", fix)
+        for key in _FIXED_BY_A_CHECKPOINT
+        if _value_at(before, key) != _value_at(after, key)
+    ]
+    if after.train.steps < step:
+        problems.append(Problem(("train", "steps"), f"it has already saved step {step}.", f"Use {step} or more."))
+    if problems:
+        raise RecipeError(*problems)
+    optimizer = after.train.optimizer
+    is_stretched = optimizer.schedule != "constant" and not optimizer.decay_until
+    if before.train and before.train.steps != after.train.steps and is_stretched:
+        message = "The decay now ends at step %d, which changes the rate. To keep it: --set %s=%d"
+        log.warning(message, after.train.steps, "train.optimizer.decay_until", before.train.steps)
+
+
+def _value_at(recipe: Recipe, key: Key) -> Any:
+    value: Any = recipe
+    for part in key:
+        value = getattr(value, str(part), None)
+    return value

@@ -1,0 +1,49 @@
+"""stop, delete"""
+
+import sys
+
+import click
+
+from tpuctl.commands.following import reference
+from tpuctl.commands.options import json_option, run_argument
+from tpuctl.commands.printing import print_json, size
+from tpuctl.insight.run import Run
+from tpuctl.spec.errors import InputError, listed
+
+
+@click.command()
+@run_argument
+@json_option
+def stop(run: Run, as_json: bool) -> None:
+    """Save and stop a run, and return once it has stopped. Its folder stays."""
+    status = run.stop()
+    if as_json:
+        print_json(status.model_dump(mode="json"))
+    if status.state != "stopped":
+        click.echo(f"{run.name} had already ended: {status.state}.", err=True)
+        return
+    saved = [row["step"] for row in run.checkpoints() if row["complete"]]
+    where = f"at checkpoint {saved[-1]}" if saved else "with no checkpoint"
+    click.echo(f"{run.name} is stopped, {where}. To go on: tpuctl resume {reference(run)}", err=True)
+
+
+@click.command()
+@run_argument
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@json_option
+def delete(run: Run, yes: bool, as_json: bool) -> None:
+    """Stop a run and remove all that it stored, after asking."""
+    if not yes:
+        saved = [row for row in run.checkpoints() if row["complete"]]
+        steps, total = [row["step"] for row in saved], sum(row["bytes"] for row in saved)
+        held = (
+            f"checkpoint{'s' * (len(saved) > 1)} {listed(steps, 'and')} ({size(total)})" if saved else "no checkpoint"
+        )
+        about = f"{run.url} ({run.status().state}) holds its logs, its metrics and {held}."
+        if not sys.stdin.isatty():
+            raise InputError(f"{about} Nothing was deleted.", "Add --yes to delete it without being asked.")
+        click.confirm(f"{about}\nDelete it for good?", abort=True, err=True)
+    run.delete()
+    click.echo(f"Deleted {run.url}", err=True)
+    if as_json:
+        print_json({"run": run.name, "deleted": run.url})

@@ -1,0 +1,48 @@
+"""Where a run's time went, from the first host's last heartbeat in each attempt."""
+
+from collections import defaultdict
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from tpuctl.store.records import Heartbeat
+
+_PARTS = {"loading": "starting", "finished": "saving", "profiling": "saving"}
+
+
+class Goodput(BaseModel):
+    """`fraction` is the share of `training` in all the seconds."""
+
+    fraction: float
+    seconds: dict[str, float]
+
+
+def goodput_of(
+    beats: dict[int, Heartbeat], launches: dict[int, datetime], waiting_until: datetime | None, *, is_running: bool
+) -> Goodput:
+    """`beats` are by attempt, and `launches` by their first. The time between a stop and its resume does not count."""
+    parts: defaultdict[str, float] = defaultdict(float)
+    since, launch = launches[0], 0
+    numbers = sorted(number for number, beat in beats.items() if beat.started)
+    for number in numbers:
+        beat = beats[number]
+        assert beat.started
+        if (of_attempt := max(first for first in launches if first <= number)) != launch:
+            since, launch = launches[of_attempt], of_attempt
+        parts["queued"] += max((beat.started - since).total_seconds(), 0)
+        for phase, spent in beat.seconds.items():
+            parts[_PARTS.get(phase, phase)] += spent
+        unmarked = max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
+        is_live = is_running and number == numbers[-1]
+        parts["stalled" if beat.phase == "training" and not is_live else _PARTS.get(beat.phase, beat.phase)] += unmarked
+        restarts = [first for later in numbers if later > number and (first := beats[later].first_step)]
+        if restarts and beat.first_step and beat.step >= beat.first_step:
+            lost = max(beat.step - max(min(restarts), beat.first_step) + 1, 0) / (beat.step - beat.first_step + 1)
+            parts["redoing"] += lost * beat.seconds.get("training", 0)
+            parts["training"] -= lost * beat.seconds.get("training", 0)
+        since = beat.time
+    if waiting_until:
+        parts["queued"] += max((waiting_until - max(since, launches[max(launches)])).total_seconds(), 0)
+    always = dict.fromkeys(("training", "queued", "starting", "compiling", "saving", "redoing"), 0.0)
+    rounded = always | {part: round(spent, 2) for part, spent in parts.items() if spent >= 0.005}
+    return Goodput(fraction=round(parts["training"] / max(sum(parts.values()), 1e-9), 4), seconds=rounded)

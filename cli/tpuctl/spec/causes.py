@@ -1,0 +1,150 @@
+"""Why a run waits or failed, and the error texts that tell. docs/troubleshooting.md lists the kinds."""
+
+import re
+from dataclasses import dataclass
+
+from tpuctl.spec.exit_codes import FatalExit
+
+PREEMPTED, PEER_LOST, VANISHED, HUNG, TIME_LIMIT = "preempted", "peer_lost", "host_vanished", "hung", "time_limit"
+CRASH, HOST_MEMORY, UNREACHABLE = "crash", "host_memory", "unreachable"
+
+HOST_MEMORY_FIX = "Raise the pod's memory limit if it has one, or use more hosts, so that each holds less."
+BUCKET_FIX = "Grant roles/storage.objectUser on the bucket to the pods' service account; docs/kubernetes.md says how."
+_LONGEST_EVIDENCE = 500
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    message: str
+    fix: str = ""
+    evidence: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ErrorText:
+    kind: str
+    pattern: str
+    message: str
+    fix: str
+    fatal_exit: FatalExit | None = None
+    is_symptom: bool = False  # it usually follows from what happened on another host
+
+
+# In order of precedence. The patterns are fragments, since the wording changes between versions.
+_ERROR_TEXTS = (
+    ErrorText(
+        "vmem",
+        "memory space vmem|CompileTimeScopedVmemOom",
+        "a kernel's tiles do not fit the chip's scratch memory",
+        "Use smaller blocks, or raise --xla_tpu_scoped_vmem_limit_kib in LIBTPU_INIT_ARGS.",
+        FatalExit.OUT_OF_MEMORY,
+    ),
+    ErrorText(
+        "device_memory",
+        "CompileTimeHbmOom|memory space hbm",
+        "the compiled step does not fit a chip's memory (HBM)",
+        "Raise `train.accumulate`, lower the batch size or sequence length, or use a larger slice.",
+        FatalExit.OUT_OF_MEMORY,
+    ),
+    ErrorText(
+        "device_memory",
+        "Failed to allocate request for|Error allocating device buffer|Out of memory while trying to allocate",
+        "a chip's memory (HBM) ran out",
+        "Raise `train.accumulate`, lower the batch size or sequence length, or use a larger slice.",
+        FatalExit.OUT_OF_MEMORY,
+    ),
+    ErrorText(
+        HOST_MEMORY,
+        r"MemoryError|Out of memory allocating|std::bad_alloc",
+        "the machine's memory ran out",
+        HOST_MEMORY_FIX,
+        FatalExit.OUT_OF_MEMORY,
+    ),
+    ErrorText(
+        "bucket_access",
+        r"Provided scope\(s\) are not authorized",
+        "the node's access scopes forbid writing to the bucket",
+        "Use Workload Identity with `cluster.host_network` off, or give the node pool the cloud-platform scope.",
+        FatalExit.NO_ACCESS,
+    ),
+    ErrorText(
+        "bucket_access",
+        r"does not have storage\.\w+\.\w+ access|Access to gs://\S+ was denied",
+        "the bucket denied access",
+        BUCKET_FIX,
+        FatalExit.NO_ACCESS,
+    ),
+    ErrorText(
+        "bucket_rate",
+        "exceeds the rate limit",
+        "one object in the bucket is rewritten too often",
+        "Give each object one writer, and write it at most once a second.",
+    ),
+    ErrorText(
+        "tpu_held",
+        "TPU is already in use|Couldn't open iommu group",
+        "another process holds the TPU",
+        "Run one JAX process a host, and wait for old pods to end. If it persists, replace the node.",
+    ),
+    ErrorText(
+        "hosts_diverged",
+        "unexpected peer shows up",
+        "the hosts launched different programs",
+        "Keep device work out of branches that only some hosts take.",
+    ),
+    ErrorText(
+        "bad_sharding",
+        "should be divisible by",
+        "an array does not split over its mesh axes",
+        "Pad that dimension, or change the mesh.",
+        FatalExit.BAD_INPUT,
+    ),
+    ErrorText(
+        "bad_checkpoint",
+        "not compatible with the stored shape",
+        "the model and the checkpoint disagree",
+        "Use the model that the checkpoint was saved from.",
+        FatalExit.BAD_INPUT,
+    ),
+    ErrorText(
+        "bad_checkpoint",
+        "Found incomplete checkpoint",
+        "a checkpoint's save never finished",
+        "Use the newest step that has commit_success.txt.",
+    ),
+    ErrorText(
+        "wrong_devices",
+        "Falling back to cpu",
+        "JAX found no TPU, and carried on with the CPU",
+        "Install jax[tpu] in the image, and leave JAX_PLATFORMS as tpuctl sets it.",
+    ),
+    ErrorText(
+        "no_coordinator",
+        "CoordinationService/RegisterTask",
+        "not all hosts could join host 0",
+        "Check that every pod runs, and that no network policy or firewall blocks port 8482.",
+        is_symptom=True,
+    ),
+    ErrorText(
+        PEER_LOST,
+        r"distributed service detected fatal errors|Barrier timed out|CoordinationService|SLICE_FAILURE|\b[Gg]loo\b.*"
+        r"(fail|Connection|error|Timed out)",
+        "it lost contact with another host",
+        "Look for the earliest different error on any host, and at the network between them.",
+        is_symptom=True,
+    ),
+)
+
+
+def recognise(text: str) -> tuple[ErrorText, str] | None:
+    """The best-ranked known error in some output, and the line that shows it."""
+    for known in _ERROR_TEXTS:
+        if match := re.search(known.pattern, text):
+            start = max(text.rfind("\n", 0, match.start()) + 1, match.start() - _LONGEST_EVIDENCE // 2)
+            return known, text[start : start + _LONGEST_EVIDENCE].partition("\n")[0].strip()
+    return None
+
+
+def last_lines(text: str, count: int = 3) -> tuple[str, ...]:
+    return tuple(line[:_LONGEST_EVIDENCE] for line in text.strip().splitlines()[-count:])

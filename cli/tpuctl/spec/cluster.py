@@ -1,0 +1,83 @@
+"""The recipe's `cluster` section: where a run is scheduled, what it mounts, and how patient it is."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tpuctl.spec.fields import ANY_CASE, Count, Natural, Section, mistake
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"(\d{1,9}(?:\.\d{1,9})?) ?(d|h|m|s)(?:(?<=m)in)? ?"
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or value.isdecimal():
+        return value
+    if not re.fullmatch(f"({_AMOUNT})+", value.lower()):
+        raise mistake(f"`{value[:60]}` is not a length of time.", "Write seconds, or 90s, 30m, 1h30m or 7d.")
+    return round(sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, value.lower())))
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or ".." in (parts := PurePosixPath(path).parts) or len(parts) < 2:
+        raise mistake(f"`{path}` cannot be mounted on.", "Give an absolute path, such as /data.")
+    return str(PurePosixPath(path))
+
+
+Duration = Annotated[Count, BeforeValidator(_seconds, json_schema_input_type=int | str)]
+DnsLabel = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+DnsName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$")]
+
+
+class Mount(Section):
+    path: Annotated[str, AfterValidator(_absolute)] = Field(description="Where it appears in the pods.")
+    bucket: Annotated[str, Field(pattern=r"^(gs://)?[a-z0-9][a-z0-9._-]*(/[^,]*)?$")] | None = Field(
+        None, description="`gs://BUCKET` or a folder in it, through GKE's gcsfuse driver."
+    )
+    claim: DnsName | None = Field(None, description="A PersistentVolumeClaim, in place of `bucket`.")
+    read_only: bool = Field(False, description="Forbid writes.")
+
+
+class Deadlines(Section):
+    step: Duration = Field(300, description="For a step or batch; ten times the slowest so far, if that is more.")
+    startup: Duration = Field(1800, description="For joining, loading, and the first step. Compiling has none.")
+    save: Duration = Field(1800, description="For writing a checkpoint or a trace.")
+
+
+class Patch(Section):
+    jobset: dict[str, Any] = Field({}, description="Merged into the JobSet.")
+    pod: dict[str, Any] = Field({}, description="Merged into the pod template: `metadata` and `spec`.")
+    container: dict[str, Any] = Field({}, description="Merged into the workload's container.")
+
+
+class Cluster(Section):
+    namespace: DnsLabel | None = Field(None, description="Default: the settings', else the kubeconfig's.")
+    service_account: DnsName | None = Field(None, description="The pods' Kubernetes service account.")
+    pull_secret: DnsName | None = Field(None, description="A Secret with the credentials of the image's registry.")
+    queue: DnsName | None = Field(None, description="A Kueue LocalQueue.")
+    priority: DnsName | None = Field(None, description="A Kubernetes PriorityClass, which Kueue follows too.")
+    queue_priority: DnsName | None = Field(
+        None, description="A Kueue WorkloadPriorityClass. `launch` also takes one as `priority`."
+    )
+    capacity: Annotated[Literal["on-demand", "spot", "flex-start", "reserved"], ANY_CASE] | None = Field(
+        None, description="The kind of node to ask for. Default: no selector."
+    )
+    reservation: DnsName | None = Field(None, description="The reservation's name, for `capacity: reserved`.")
+    reservation_project: DnsName | None = Field(None, description="The project that shares the reservation.")
+    mounts: list[Mount] = Field([], description="Buckets and volumes for the pods.")
+    host_network: bool = Field(False, description="Faster between slices, but pods then act as the node's account.")
+    restarts: Natural = Field(3, description="Restarts after a crash or a hang, on every backend. Preemption is free.")
+    deadlines: Deadlines = Field(Deadlines(), description="How long a host may make no progress before it is hung.")
+    grace_period: Duration = Field(120, description="From SIGTERM to SIGKILL: the time that a last save has.")
+    time_limit: Duration | None = Field(None, description="Save and end after running so long, over all attempts.")
+    keep_finished: Duration | None = Field(
+        None, description="How long a finished JobSet stays. Default: 7 days; with your own `image`, until deleted."
+    )
+    log_sidecar: bool = Field(True, description="With your own `image`, keep logs through a container of tpuctl's.")
+    patch: Patch = Field(Patch(), description="Whatever else your cluster needs.")
+
+    def is_mounted(self, location: str) -> bool:
+        """Whether this is a path that only the pods have."""
+        return any(PurePosixPath(location).is_relative_to(mount.path) for mount in self.mounts)
