@@ -121,7 +121,7 @@ def test_sigterm_reaches_the_command_and_costs_no_restart(cli):
     cli("launch", python(cli, code, cluster={"restarts": 0}), "--name", "spot", "--detach")
     (program,) = sleepers(run := tpuctl.open_run(cli.folder / "runs/spot"), 1)
     program.parent().terminate()
-    sleepers(run, 2)
+    wait_for(lambda: list(run.logs(attempt=1)), 30, "the restart")
     assert "saved" in [line.text for line in run.logs(attempt=0)]
     assert (run.status().state, run.why().kind) == ("running", "preempted")
 
