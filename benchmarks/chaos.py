@@ -21,7 +21,7 @@ from tests.cluster.cluster import Cluster, start_cluster
 from tests.cluster.gcs import start_gcs
 from tests.support import Cli, losses
 
-STEPS = 1200
+STEPS = 600
 FAULTS_A_RUN = 10
 
 

@@ -130,6 +130,7 @@ def test_delete_asks_and_never_touches_the_original_of_a_copy(cli):
     cli("launch", python(cli, SLEEP), "--name", "live", "--detach")
     (program,) = sleepers(run := tpuctl.open_run(cli.folder / "runs/live"), 1)
     assert "still running" in cli("resume", "live", status=2).stderr
+    assert "only the start" in cli("delete", "liv", "--yes", status=2).stderr
     run.collect(cli.folder / "copy")
     cli("delete", "./copy", "--yes")
     assert not is_dead(program) and not (cli.folder / "copy").exists()

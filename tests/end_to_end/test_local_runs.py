@@ -140,7 +140,8 @@ def test_stop_saves_in_mid_evaluation_and_resume_goes_on_with_other_steps_and_an
     assert_same_results(run.results(), expected)
     assert "already succeeded" in cli("resume", "paused", status=2).stderr
 
-    status = cli.json("resume", "paused", "--set=train.steps=8", "--set=decode=null", "--set=eval=null")
+    status = cli.json("resume", "paused", "--step=3", "--set=train.steps=8", "--set=decode=null", "--set=eval=null")
+    assert "Resuming from checkpoint 3." in cli("logs", "paused", "--attempt", "2").stdout
     assert (status["step"], status["attempts"], status["slice"]) == (8, 3, "cpu-2")
     assert [row["step"] for row in run.results()["train"]] == list(range(1, 9))
 

@@ -77,6 +77,7 @@ def test_why_pods_failed(kube, cluster, bucket):
     start(kube, "hbm", command=["python", "-c", TOO_LARGE_FOR_HBM], cluster=once, **own)
     start(kube, "late", cluster={"time_limit": "3s"}, **own)
     start(kube, "typo", command=["pyhton"])
+    start(kube, "quick", command=["pyhton"], cluster=once, **own)
     with cluster.gate.playing("read-only"):
         kube.env["TPUCTL_IMAGE"] = cluster.gated_image
         start(kube, "denied", command=None, model=SMALL_MODEL, train={"steps": 1})
@@ -87,6 +88,7 @@ def test_why_pods_failed(kube, cluster, bucket):
     assert "RESOURCE_EXHAUSTED" in why(kube, "hbm", "device_memory")
     why(kube, "late", "time_limit")
     assert "`pyhton` cannot be run" in why(kube, "typo", "bad_command")
+    assert "pyhton: not found" in why(kube, "quick", "crash")
 
     # The answer outlasts the JobSet.
     kube.kubectl("delete", "jobsets", "--all")

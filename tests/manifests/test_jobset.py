@@ -138,3 +138,11 @@ def test_a_time_limit_is_written_as_people_write_it(written, seconds):
         job_of(rendered(recipe=Recipe(**recipe | {"cluster": {"time_limit": limit}}))[1])["activeDeadlineSeconds"]
         == seconds
     )
+
+
+@pytest.mark.parametrize(
+    "patch", ["jobset.metadata.name=other", "pod.tolerations=[]", "container.env={A: b}", "container.name=mine"]
+)
+def test_a_patch_that_would_lose_or_break_the_run_is_refused(patch):
+    with pytest.raises(tpuctl.RecipeError, match=f"cluster.patch.{patch.partition('=')[0]}"):
+        rendered(f"cluster.patch.{patch}")

@@ -134,7 +134,7 @@ def test_a_host_that_only_lost_its_peer_is_never_the_cause(storage):
     for host in range(3):
         attempt.beat(host, Heartbeat(step=7))
     attempt.record_failure(Failure(host=0, exit_code=1, message="lost contact", is_symptom=True))
-    attempt.record_failure(Failure(host=1, exit_code=143, message="told to stop"))
+    attempt.record_failure(Failure(host=1, exit_code=143, kind="preempted", message="told to stop"))
     assert (attempt.cause(3).host, attempt.cause(3).kind) == (2, "host_vanished")
 
 

@@ -34,7 +34,9 @@ def check_references(objects: RunObjects, recipe: Recipe) -> None:
     ]
     for key, name, path in needed:
         if name and _is_absent(objects, f"{path}/{name}"):
-            raise InputError(f"cluster.{key}: the cluster has no `{name}`.", "Create it, or remove the key.")
+            where = "the cluster" if key == "priority" else f"the namespace {objects.namespace}"
+            fix = "Create it, or remove the key."
+            raise InputError(f"cluster.{key}: `{name}` is not among the {path.rpartition('/')[2]} of {where}.", fix)
     if cluster.queue:
         _check_queue(objects, cluster.queue, cluster.queue_priority)
     for variable, reference in recipe.secrets.items():

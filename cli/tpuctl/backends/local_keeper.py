@@ -47,6 +47,9 @@ class Keeper:
                 break
         if failure and not self.stopping.is_set():
             attempt.end(Ending.of("failed", failure.cause))
+        elif failure and not self._folder.stop_requested():
+            fix = f"To go on: tpuctl resume {self._folder.name}"
+            attempt.end(Ending.of("stopped", causes.Cause(causes.PREEMPTED, "It got SIGTERM, as at a shutdown.", fix)))
         else:
             attempt.end(Ending.of("stopped" if failure else "succeeded"))
 

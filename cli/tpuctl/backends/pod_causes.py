@@ -37,6 +37,7 @@ def _why_not_started(namespace: str, host: int, pod: Object) -> Cause | None:
         evidence = (f"{reason}: {message}",)
         if reason in _PULL_REASONS:
             fix = "Check the image's name, and that the nodes may pull it; a private one needs `cluster.pull_secret`."
+            fix += " To change it, stop the run and resume it with --image, or with --set image=… for your own."
             return Cause("image_pull", f"Host {host} cannot pull {container['image']}.", fix, evidence)
         if reason == "CreateContainerConfigError" and "secret" in message.lower():
             fix = (
@@ -107,7 +108,7 @@ def why_pods_are_missing(objects: RunObjects, jobset: Object, hosts: set[int], o
     if refusals := [message for message in refusals if "follower" not in message]:
         fix = "Meet or lift that rule: it is usually a ResourceQuota or a pod security policy of the namespace."
         return Cause("pods_refused", "Kubernetes refuses to create its pods.", fix, (refusals[-1],))
-    return Cause(STARTING, "Its pods are being created.")
+    return Cause(STARTING, "It has no pods at the moment.")
 
 
 def why_failed(pods: dict[int, Object], condition: Object) -> Cause:
@@ -119,7 +120,8 @@ def why_failed(pods: dict[int, Object], condition: Object) -> Cause:
         if container["name"] == CONTAINER and (end := container.get("state", {}).get("terminated", {})).get("exitCode")
     ]
     if "DeadlineExceeded" in verdict or (not ends and "FailJobSet" in condition.get("reason", "")):
-        return Cause(causes.TIME_LIMIT, "It reached its time limit.", "Go on with `tpuctl resume`.", (verdict,))
+        message = "It reached `cluster.time_limit`, which with your own image counts the wait for nodes too."
+        return Cause(causes.TIME_LIMIT, message, "Go on with `tpuctl resume`.", ("The Job passed its deadline.",))
     if not ends:
         return Cause(causes.CRASH, f"The JobSet failed: {verdict}")
     *_, host, end = min(ends, key=lambda entry: entry[:3])

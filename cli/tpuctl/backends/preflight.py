@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tpuctl.spec.checks import find_problems
+from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import InputError, Key, Problem, TpuctlError, dotted, overlap
 from tpuctl.spec.locations import BYTES, GCS, RUN, is_local
 from tpuctl.spec.recipe import Model, Recipe
@@ -38,6 +39,8 @@ def warn_of_waste(recipe: Recipe) -> None:
     for key, data in recipe.data.items():
         if data.is_synthetic and (recipe.corpora or (recipe.model and recipe.model.weights)):
             log.warning("%s is synthetic, so that task sees random tokens.", dotted(key))
+    if recipe.command and recipe.cluster.deadlines != Deadlines():
+        log.warning("cluster.deadlines does nothing with `command`, whose progress cannot be seen.")
     if (train := recipe.train) and train.optimizer.warmup_steps > train.steps:
         log.warning("The warm-up of %d steps is longer than the run of %d.", train.optimizer.warmup_steps, train.steps)
 

@@ -31,12 +31,16 @@ _FIXED_BY_A_CHECKPOINT: tuple[Key, ...] = (
 )
 
 
-def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, attempts: int) -> None:
+def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, attempts: int, step: int | None) -> None:
     """The run has ended, after `attempts`. `settings` say where it goes on."""
     before = folder.record
     recipe = changed(_as_requested(before, changes), before.name, changes, partial(launch_problems, settings))
+    if recipe.name != before.recipe.get("name"):
+        raise InputError("A resumed run keeps its name.", "Remove `--set name`.")
+    if step:
+        folder.checkpoint(step)  # Raises if there is none.
     if steps := folder.checkpoints.complete_steps():
-        _check_against_checkpoint(Recipe.model_validate(before.recipe), recipe, steps[-1], folder.name)
+        _check_against_checkpoint(Recipe.model_validate(before.recipe), recipe, step or steps[-1], folder.name)
     elif recipe.train:
         log.warning("%s has no complete checkpoint, so it starts from the beginning.", folder.name)
     place: dict[str, Any] = {
@@ -50,14 +54,17 @@ def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, at
     record, uploads = prepare(recipe, folder, settings, place)
     if not folder.claim(record):
         raise InputError(f"{folder.name} has just been resumed from elsewhere.", "Follow it with `tpuctl wait`.")
-    start_claimed(folder, uploads, partial(_clear_away, RunFolder(folder.root, before)))
+    start_claimed(folder, uploads, partial(_clear_away, RunFolder(folder.root, before), step))
 
 
-def _clear_away(earlier: RunFolder) -> None:
+def _clear_away(earlier: RunFolder, step: int | None) -> None:
     try:
         backend_named(earlier.record.backend).stop(earlier)
     except Unreachable as error:
         log.warning("What is left of its last launch stays, and can save nothing more. %s", error.message)
+    for later in [each for each in earlier.checkpoints.steps() if step and each > step]:
+        log.info("Deleting checkpoint %d.", later)
+        earlier.checkpoints[later].delete()
 
 
 def _changes_hardware(changes: Sequence[str]) -> bool:
@@ -74,7 +81,7 @@ def _as_requested(record: RunRecord, changes: Sequence[str]) -> dict[str, Any]:
 def _check_against_checkpoint(before: Recipe, after: Recipe, step: int, run: str) -> None:
     if not after.train:
         raise InputError("A resumed run keeps its `train`.", f"For other tasks, launch with `weights: run:{run}`.")
-    fix = f"Keep it, or launch a new run with `--set model.weights=run:{run}`."
+    fix = f"Keep it, or launch a new run; `model.weights: run:{run}` starts one from this model's weights."
     problems = [
         Problem(key, f"checkpoint {step} depends on it.", fix)
         for key in _FIXED_BY_A_CHECKPOINT

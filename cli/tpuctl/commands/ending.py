@@ -4,11 +4,13 @@ import sys
 
 import click
 
+from tpuctl.api import open_run
 from tpuctl.commands.following import reference
-from tpuctl.commands.options import json_option, run_argument
+from tpuctl.commands.options import json_option, output_option, run_argument
 from tpuctl.commands.printing import print_json, size
 from tpuctl.insight.run import Run
 from tpuctl.spec.errors import InputError, listed
+from tpuctl.spec.names import LATEST
 
 
 @click.command()
@@ -23,16 +25,20 @@ def stop(run: Run, as_json: bool) -> None:
         click.echo(f"{run.name} had already ended: {status.state}.", err=True)
         return
     saved = [row["step"] for row in run.checkpoints() if row["complete"]]
-    where = f"at checkpoint {saved[-1]}" if saved else "with no checkpoint"
-    click.echo(f"{run.name} is stopped, {where}. To go on: tpuctl resume {reference(run)}", err=True)
+    where = f", at checkpoint {saved[-1]}" if saved else ", with no checkpoint" if "train" in run.recipe else ""
+    click.echo(f"{run.name} is stopped{where}. To go on: tpuctl resume {reference(run)}", err=True)
 
 
 @click.command()
-@run_argument
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.argument("name", metavar="RUN")
+@output_option
+@click.option("-y", "--yes", is_flag=True, help="Do not ask. RUN must then be more than a prefix.")
 @json_option
-def delete(run: Run, yes: bool, as_json: bool) -> None:
+def delete(name: str, output: str | None, yes: bool, as_json: bool) -> None:
     """Stop a run and remove all that it stored, after asking."""
+    run = open_run(name, output=output)
+    if yes and run.name != name and run.name.startswith(name) and name != LATEST:
+        raise InputError(f"`{name}` is only the start of {run.name}. Nothing was deleted.", "Give the whole name.")
     if not yes:
         saved = [row for row in run.checkpoints() if row["complete"]]
         steps, total = [row["step"] for row in saved], sum(row["bytes"] for row in saved)

@@ -12,7 +12,8 @@ import click
 from tpuctl.commands.printing import visible
 from tpuctl.insight.log_follower import LogFollower
 from tpuctl.insight.run import Run, patiently
-from tpuctl.insight.status import Status
+from tpuctl.insight.status import RESTARTED, Status
+from tpuctl.spec.causes import UNREACHABLE
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import place
@@ -35,7 +36,7 @@ def progress_text(status: Status) -> str:
     if status.loss is not None and status.tokens_per_second:
         parts += [f"loss {status.loss:.4f}", f"{status.tokens_per_second:,.0f} tokens/s"]
     if status.attempts > 1:
-        parts.append(f"{status.attempts - 1} restart{'s' * (status.attempts > 2)}")
+        parts.append(f"{status.attempts} attempts")
     return "  ".join(parts)
 
 
@@ -69,7 +70,7 @@ def follow(run: Run, timeout: float | None = None) -> Status:
                     say(visible(log_text(line, run.hosts > 1)))
             if not status.has_ended:
                 show(status)
-                if status.reason and status.reason not in said:
+                if status.reason and status.reason not in said and not _is_last_word(status):
                     say(visible(explanation(status)))
                     said.append(status.reason)
 
@@ -79,6 +80,11 @@ def follow(run: Run, timeout: float | None = None) -> Status:
             if line.text.strip() not in explanation(status):
                 click.echo(f"| {visible(line.text)}", err=True)
     return status
+
+
+def _is_last_word(status: Status) -> bool:
+    """A failure of the running attempt is told once: as the reason for the restart, or for the end."""
+    return status.state == "running" and status.kind != UNREACHABLE and not (status.reason or "").startswith(RESTARTED)
 
 
 def explanation(status: Status) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from typing import Any
 
 import click
 
@@ -45,16 +46,17 @@ def launch(
 @click.command()
 @options.run_argument
 @options.set_option
-@click.option("--image", help="Default: the image that it had.")
+@click.option("--step", type=click.IntRange(min=1), help="Go back to this checkpoint, and delete the later ones.")
+@click.option("--image", help="tpuctl's image. Default: the one that it had.")
 @click.option("--on", type=_BACKENDS, help="Default: where it ran.")
 @_detach_option
 @options.json_option
-def resume(run: Run, changes: tuple[str, ...], image: str | None, on: str | None, detach: bool, as_json: bool) -> None:
+def resume(run: Run, changes: tuple[str, ...], detach: bool, as_json: bool, **flags: Any) -> None:
     """Go on with an ended run, from its newest checkpoint.
 
     --set can add steps or change the slice.
     """
-    run.resume(changes, on=on, image=image)
+    run.resume(changes, **flags)
     click.echo(f"Resumed {run.name} in {run.url}", err=True)
     _see_through(run, detach, as_json)
 
@@ -90,6 +92,6 @@ def _conclude(run: Run, status: Status, as_json: bool) -> None:
     click.echo(
         visible(f"{run.name} {verdicts.get(status.state, status.state)}. {explanation(status)}".strip()), err=True
     )
-    if status.state == "failed":
+    if status.state == "failed" and " log of host" not in (status.fix or ""):
         click.echo(f"  The whole log: tpuctl logs {reference(run)}", err=True)
     sys.exit(0 if status.state == "succeeded" else 1)

@@ -108,13 +108,18 @@ class Run:
             folder.attempt(max(seen.attempt, folder.last_attempt().number)).end(Ending(state="stopped"))
         return self.status()
 
-    def resume(self, set: Sequence[str] = (), *, on: str | None = None, image: str | None = None) -> None:
+    def resume(
+        self, set: Sequence[str] = (), *, step: int | None = None, on: str | None = None, image: str | None = None
+    ) -> None:
         """Starts an ended run again from its newest checkpoint, with `key=value` changes. Returns at once."""
         status, record = self.status(), self._folder.record
         if not status.has_ended:
             raise InputError(f"{self.name} is still {status.state}.", "Follow it with `tpuctl wait`, or stop it first.")
-        if status.state == "succeeded" and not set:
-            raise InputError(f"{self.name} has already succeeded.", "To train on, add --set train.steps=…")
+        if status.state == "succeeded" and not set and not step:
+            fix = "To train on, add --set train.steps=…" if "train" in record.recipe else "Change something with --set."
+            raise InputError(f"{self.name} has already succeeded.", fix)
+        if image and record.recipe.get("image"):
+            log.warning("The recipe's own image, %s, still runs. To change it: --set image=…", record.recipe["image"])
         settings = load_settings(output=self._folder.root.parent.url, on=on or record.backend, image=image)
         # It goes on where it was, with the image that it had, whatever today's settings say.
         our_image = record.log_image or (None if record.recipe.get("image") else record.image)
@@ -122,7 +127,7 @@ class Run:
         if status.kind != causes.UNREACHABLE and not settings.kube_context:
             same["kube_context"] = record.handle.get("context")
         settings = settings.model_copy(update={name: value for name, value in same.items() if value})
-        resume_run(self._folder, set, settings, status.attempts)
+        resume_run(self._folder, set, settings, status.attempts, step)
 
     def delete(self) -> None:
         """Stops the run, and removes its JobSet and its whole folder."""

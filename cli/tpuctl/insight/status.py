@@ -21,6 +21,7 @@ from tpuctl.store.summaries import Summary
 
 # How long a run may go unheard, where no backend can vouch for it, before it counts as lost.
 SILENCE = timedelta(minutes=5)
+RESTARTED = "Restarted."
 _LOG_LINES_SEARCHED = 200
 
 
@@ -169,7 +170,7 @@ def _while_running(folder: RunFolder, attempt: Attempt, number: int) -> Cause | 
         attempt_cause(folder, n) for n in range(number - 1, max(folder.record.first_attempt, number - 2) - 1, -1)
     )
     cause = next(filter(None, earlier), None)
-    return cause and replace(cause, message=f"Restarted. {cause.message}")
+    return cause and replace(cause, message=f"{RESTARTED} {cause.message}")
 
 
 def _cause_of_failure(folder: RunFolder, attempt: Attempt, of_backend: Cause | None) -> Cause | None:

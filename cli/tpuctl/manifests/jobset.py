@@ -82,7 +82,8 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
         "command": _REDIRECT if target.log_image else own_words or ["python", "-m", host.WORKLOAD_MODULE],
         "arguments": target.log_image and own_words,
         "sidecar": target.log_image and {"name": _SIDECAR, "image": target.log_image},
-        "sidecar_command": ["python", "-m", host.SIDECAR_MODULE],
+        # A command can end before Python has started, and its output must still be kept.
+        "sidecar_command": ["env", "--block-signal=TERM", "python", "-m", host.SIDECAR_MODULE],
         "output_folder": host.OUTPUT_FILE.rpartition("/")[0],
         "free_exit_codes": sorted(map(int, FREE_EXITS)),
         "free_exit_pattern": rf"exit code ({'|'.join(str(int(code)) for code in FREE_EXITS)})\b",

@@ -29,6 +29,16 @@ _RESERVED_VARIABLES = (
     "MEGASCALE_SLICE_ID",
 )
 _SECRET_NAMES = re.compile(r"(^|_)(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY|PRIVATE_KEY)$", re.IGNORECASE)
+_UNPATCHABLE = (
+    *(("jobset", "metadata", name) for name in ("name", "generateName", "namespace")),
+    ("jobset", "metadata", "annotations", "tpuctl/run-folder"),
+    ("jobset", "spec", "replicatedJobs"),
+    ("container", "name"),
+)
+_PATCHED_LISTS = (
+    *(("container", name) for name in ("env", "volumeMounts", "ports")),
+    *(("pod", "spec", name) for name in ("containers", "initContainers", "volumes", "tolerations")),
+)
 _CHECKS: list[tuple[Check, list[Key]]] = []
 
 
@@ -257,6 +267,25 @@ def _mounts_are_distinct(recipe: Recipe, _: ModelShape | None) -> Iterator[Probl
         if mount.path in taken:
             yield Problem((*key, "path"), f"something else is mounted on {mount.path}.", "Choose another path.")
         taken.add(mount.path)
+
+
+@_needs("cluster.patch")
+def _patch_keeps_the_run_whole(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    patch, key = recipe.cluster.patch.model_dump(), ("cluster", "patch")
+    for part in ("jobset", "pod"):
+        for name in sorted(set(patch[part]) - {"metadata", "spec"}):
+            yield Problem((*key, part, name), "only `metadata` and `spec` belong here.", f"Move it to `spec.{name}`.")
+    for path in _UNPATCHABLE:
+        if _value_in(patch, path) is not None:
+            fix = "Remove it. `pod` and `container` reach inside; --name and `cluster.namespace` name the run."
+            yield Problem((*key, *path), "tpuctl finds and follows the run by this.", fix)
+    for path in _PATCHED_LISTS:
+        if not isinstance(_value_in(patch, path) or [], list):
+            yield Problem((*key, *path), "Kubernetes has a list here.", "Write [{name: …, …}].")
+
+
+def _value_in(data: object, path: tuple[str, ...]) -> object:
+    return _value_in(data.get(path[0]) if isinstance(data, dict) else None, path[1:]) if path else data
 
 
 @_needs("cluster.patch")

@@ -16,14 +16,22 @@ def _seconds(value: Any) -> Any:
     if not isinstance(value, str) or value.isdecimal():
         return value
     if not re.fullmatch(f"({_AMOUNT})+", value.lower()):
-        raise mistake(f"`{value[:60]}` is not a length of time.", "Write seconds, or 90s, 30m, 1h30m or 7d.")
+        raise mistake(
+            f"`{value[:60]}` is not a length of time.", "Write seconds, or 90s, 30m, 1h30m; 365d is as good as never."
+        )
     return round(sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, value.lower())))
 
 
 def _absolute(path: str) -> str:
     if not path.startswith("/") or ".." in (parts := PurePosixPath(path).parts) or len(parts) < 2:
-        raise mistake(f"`{path}` cannot be mounted on.", "Give an absolute path, such as /data.")
+        raise mistake(f"`{path}` cannot be mounted on.", "Give a folder below the root, such as /data.")
     return str(PurePosixPath(path))
+
+
+def _bucket(bucket: str) -> str:
+    if not re.fullmatch(r"(gs://)?[a-z0-9][a-z0-9._-]*(/[^,]*)?", bucket):
+        raise mistake(f"`{bucket}` is not a GCS bucket.", "Write gs://BUCKET or gs://BUCKET/FOLDER, with no comma.")
+    return bucket
 
 
 Duration = Annotated[Count, BeforeValidator(_seconds, json_schema_input_type=int | str)]
@@ -33,7 +41,7 @@ DnsName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$")
 
 class Mount(Section):
     path: Annotated[str, AfterValidator(_absolute)] = Field(description="Where it appears in the pods.")
-    bucket: Annotated[str, Field(pattern=r"^(gs://)?[a-z0-9][a-z0-9._-]*(/[^,]*)?$")] | None = Field(
+    bucket: Annotated[str, AfterValidator(_bucket)] | None = Field(
         None, description="`gs://BUCKET` or a folder in it, through GKE's gcsfuse driver."
     )
     claim: DnsName | None = Field(None, description="A PersistentVolumeClaim, in place of `bucket`.")

@@ -148,6 +148,19 @@ class Decode(Section):
     temperature: NonNegative = Field(0, description="0 is greedy.")
     batch_size: Count | None = Field(None, description="Prompts decoded at once. Default: 8, or one a chip if more.")
 
+    def rows(self, chips: int) -> int:
+        return min(self.batch_size or max(8, chips), len(self.prompts))
+
+    def prompt_tokens(self, max_positions: int) -> int:
+        """The most that a prompt can have, with no tokenizer at hand: one a byte, and a few around each message."""
+        lengths = (
+            len((prompt.text or "").encode())
+            + 1
+            + sum(len(message.content.encode()) + 32 for message in prompt.messages)
+            for prompt in self.prompts
+        )
+        return max(min(max(lengths), max_positions - self.max_new_tokens), 1)
+
 
 class Profile(Section):
     start: Count = Field(5, description="The first training step to trace.")

@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field, ValidationError
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError
-from tpuctl.spec.exit_codes import TERMINATED
 from tpuctl.store.places import Place
 
 FORMAT = 1
@@ -115,7 +114,7 @@ class Failure(Record):
 
     @property
     def was_told_to_stop(self) -> bool:
-        return self.exit_code == TERMINATED
+        return self.kind == causes.PREEMPTED
 
     @property
     def leaves_time_to_save(self) -> bool:

@@ -12,12 +12,6 @@ from tpuctl_workloads.runtime.job import Job
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_ROWS = 8
-
-
-def batch_rows(task: Decode, chips: int) -> int:
-    return min(task.batch_size or max(_DEFAULT_ROWS, chips), len(task.prompts))
-
 
 class Decoding:
     """Encodes the prompts when it is made, so that a bad one is found before training, not after."""
@@ -30,7 +24,7 @@ class Decoding:
         job, task = self._job, self._task
         job.reporter.phase("decoding")
         started, tokens = time.perf_counter(), 0
-        rows = batch_rows(task, job.slice.total_chips)
+        rows = task.rows(job.slice.total_chips)
         generator = Generator(job.blueprint, task, rows, job.encoder.tokenizer.stop_ids, job.recipe.seed)
         for batch in itertools.batched(enumerate(self._prompts), rows):
             for number, ids in generator.generate(params, dict(batch), job.reporter.mark).items():

@@ -69,12 +69,11 @@ class Child:
             self.pulse, self.pulse_time = Heartbeat.model_validate_json(line), time.monotonic()
 
     def wait(self, seconds: float) -> int | None:
-        """Its status as a shell would give it, or None if it still runs."""
+        """Its exit code, minus the signal that ended it, or None if it still runs."""
         try:
-            status = self._process.wait(seconds)
+            return self._process.wait(seconds)
         except subprocess.TimeoutExpired:
             return None
-        return 128 - status if status < 0 else status
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

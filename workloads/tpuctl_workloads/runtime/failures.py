@@ -16,7 +16,8 @@ _KILLED = 128 + signal.SIGKILL
 
 class NotFiniteError(TpuctlError):
     def __init__(self, step: int, what: str) -> None:
-        fix = "Lower the learning rate or lengthen the warm-up: tpuctl resume RUN --set train.optimizer.learning_rate=…"
+        fix = "Resume with a lower `train.optimizer.learning_rate`. If the last checkpoint had already diverged, "
+        fix += "add --step for an earlier one."
         super().__init__(f"Step {step} is not finite: {what}.", fix)
 
 
@@ -46,7 +47,7 @@ _KINDS: tuple[tuple[type[TpuctlError], str, int], ...] = (
 
 def failure_of(error: BaseException, host: int) -> Failure:
     if isinstance(error, ToldToStop):
-        message = "A host was told to stop (SIGTERM), and the others stopped with it."
+        message = "The program was told to stop (SIGTERM)."
         return Failure(host=host, exit_code=TERMINATED, kind=causes.PREEMPTED, message=message, is_symptom=True)
     text = f"{type(error).__name__}: {error}".strip()
     if isinstance(error, TpuctlError):
@@ -62,8 +63,9 @@ def failure_of(error: BaseException, host: int) -> Failure:
     return _recognised(text, host, 1, may_be_fatal=True) or Failure(host=host, exit_code=1, message=message, fix=fix)
 
 
-def failure_of_exit(code: int, output: str, host: int, *, is_ours: bool, for_memory: bool) -> Failure:
+def failure_of_exit(status: int, output: str, host: int, *, is_ours: bool, for_memory: bool) -> Failure:
     """Of a program that left no word of its own. What a user's program printed explains, and never decides."""
+    code = 128 - status if status < 0 else status
     kind, message, fix = causes.CRASH, f"Host {host} exited with status {code}.", f"See the log of host {host}."
     if code == _KILLED and for_memory:
         kind, code = causes.HOST_MEMORY, FatalExit.OUT_OF_MEMORY
@@ -75,8 +77,8 @@ def failure_of_exit(code: int, output: str, host: int, *, is_ours: bool, for_mem
         kind, message, fix = causes.PREEMPTED, f"The program of host {host} was told to stop (SIGTERM).", ""
     elif known := _recognised(output, host, code, may_be_fatal=is_ours):
         return known
-    elif code - 128 in signal.Signals:
-        message = f"Host {host} died of {signal.Signals(code - 128).name}."
+    elif -status in signal.Signals:
+        message = f"Host {host} died of {signal.Signals(-status).name}."
     fatal, evidence = kind == causes.HOST_MEMORY, causes.last_lines(output)
     return Failure(host=host, exit_code=code, kind=kind, message=message, fix=fix, fatal=fatal, evidence=evidence)
 

@@ -24,6 +24,7 @@ def main() -> None:
     # Kubernetes ends a sidecar only after the pod's own container has ended.
     ended = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: ended.set())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # The manifest has it held back until now.
     lines = _follow(Path(OUTPUT_FILE), ended)
     redact = environment_redactor([])
     try:

@@ -62,7 +62,7 @@ def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) 
         raise InputError(f"{problems[0].dotted_key}: {problems[0].message}", problems[0].fix)
     layout = Layout.of(jax.devices(), recipe.parallelism.resolve(slice_), slice_.count)
     mesh = describe_mesh(layout.mesh.shape) or "one device"
-    log.info("%s parameters from %s, on %s.", f"{model.shape.parameters:,}", model.weights or "a random start", mesh)
+    log.info("%s parameters, on %s.", f"{model.shape.parameters:,}", mesh)
     blueprint = blueprint_of(recipe, model.shape, layout)
     return Job(recipe, slice_, host, folder, reporter, model, blueprint, Encoder(model), StopSignal(), compilations)
 

@@ -85,7 +85,7 @@ class Watch:
         self._watchdog.observe(clock, child.pulse, child.pulse_time, child.cpu_seconds())
         if clock > self._ends_at and not self._stop:
             message = f"It reached its time limit, {timedelta(seconds=self._cluster.time_limit or 0)}."
-            fix = f"Go on from where it ended: tpuctl resume {self._folder.name}"
+            fix = f"To go on: tpuctl resume {self._folder.name}"
             self._ask_to_stop(child, self._failure(causes.TIME_LIMIT, FatalExit.TIME_LIMIT, message, fix))
         if self._stop and self._is_ours and not child.pulse.has_unsaved_work and not self._watchdog.is_frozen:
             child.signal(signal.SIGKILL)

@@ -75,7 +75,7 @@ def hang_failure(stalls: Mapping[int, Stall], hosts: int) -> Failure:
         exit_code=1,
         kind=causes.HUNG,
         message=f"Host {host} hung while {where}: {finding}." if finding else f"All hosts hung while {where}.",
-        fix="Every host's stacks are at the end of its log. If the same node hangs again, replace it; "
+        fix="Each host that could answer has its stacks at the end of its log. If the same node hangs again, replace it; "
         f"if the work was only slow, raise `cluster.deadlines.{deadline}`.",
         evidence=(f"{len(stalls)} of {hosts} hosts reported that they stood still.", *frames),
     )

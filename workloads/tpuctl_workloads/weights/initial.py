@@ -1,5 +1,7 @@
 """The weights that a run starts from: random, from Hugging Face, or from another run's checkpoint."""
 
+import logging
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,9 +14,12 @@ from tpuctl_workloads.weights.adapter_base import check_base
 from tpuctl_workloads.weights.checkpointing import restore_params
 from tpuctl_workloads.weights.hf_import import load_hf_params
 
+log = logging.getLogger(__name__)
+
 
 def base_params(blueprint: Blueprint, weights: str | None, seed: int, dtype: jnp.dtype) -> Params:
     """All but the blueprint's own adapter."""
+    log.info("The weights come from %s.", weights or "a random start")
     if not weights:
         return blueprint.random(blueprint.base, seed, dtype)
     if checkpoint := checkpoint_at(weights):
