@@ -76,7 +76,8 @@ class Victim:
             restarts = getattr(self, f"_{fault}")() is not False
         except (psutil.NoSuchProcess, StopIteration):
             raise RunEnded from None
-        later = self._training(attempt.number + restarts, or_done=True)
+        beyond = 0 if restarts else attempt.heartbeat().step + 1
+        later = self._training(attempt.number + restarts, beyond, or_done=True)
         if later.number == attempt.number:
             return {"kind": None, "named": None, "redone": None}
         done = JournalReader(self.folder.root / f"metrics/train/attempt-{attempt.number:03}").new_lines(tail=1)
@@ -91,7 +92,7 @@ class Victim:
         assert self._launcher.returncode == 0, said
         return losses(self.cli.json("results", self.name))
 
-    def _training(self, first_attempt, or_done=False):
+    def _training(self, first_attempt, step=0, or_done=False):
         def look():
             attempt = self.folder.last_attempt()
             if attempt.hosts_done():
@@ -100,7 +101,9 @@ class Victim:
                 raise RunEnded
             assert not attempt.ending(), attempt.ending()
             beat = attempt.heartbeat()
-            is_training = beat and beat.first_step and beat.step >= beat.first_step and not attempt.first_failure()
+            is_training = (
+                beat and beat.first_step and beat.step >= max(beat.first_step, step) and not attempt.first_failure()
+            )
             return attempt.number >= first_attempt and is_training and attempt
 
         try:

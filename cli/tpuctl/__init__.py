@@ -6,10 +6,32 @@ The names in `__all__` are the Python API. Everything else is internal.
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Recipe", "RecipeError", "Run", "TpuctlError", "launch", "load_recipe", "open_run", "render"]
+__all__ = [
+    "InputError",
+    "Recipe",
+    "RecipeError",
+    "Run",
+    "TpuctlError",
+    "launch",
+    "load_recipe",
+    "open_run",
+    "plan_recipe",
+    "render",
+]
 
 if TYPE_CHECKING:
-    from tpuctl.api import InputError, Recipe, RecipeError, Run, TpuctlError, launch, load_recipe, open_run, render
+    from tpuctl.api import (
+        InputError,
+        Recipe,
+        RecipeError,
+        Run,
+        TpuctlError,
+        launch,
+        load_recipe,
+        open_run,
+        plan_recipe,
+        render,
+    )
 
 
 def __getattr__(name: str) -> Any:

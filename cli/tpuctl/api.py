@@ -1,23 +1,44 @@
 """The Python API. Arguments left out come from TPUCTL_* variables, then the settings file, as on the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tpuctl.backends.launching import start_run
+from tpuctl.backends.planning import make_plan
 from tpuctl.insight.run import Run
 from tpuctl.manifests.preview import preview
+from tpuctl.plan.report import Plan
 from tpuctl.spec.errors import InputError, RecipeError, TpuctlError
 from tpuctl.spec.loading import load
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.output import Output
 
-__all__ = ["InputError", "Recipe", "RecipeError", "Run", "TpuctlError", "launch", "load_recipe", "open_run", "render"]
+__all__ = [
+    "InputError",
+    "Recipe",
+    "RecipeError",
+    "Run",
+    "TpuctlError",
+    "launch",
+    "load_recipe",
+    "open_run",
+    "plan_recipe",
+    "render",
+]
 
 
 def load_recipe(source: str | Path, set: Sequence[str] = ()) -> Recipe:
     """Reads a file or a shipped recipe, with `key=value` texts as `--set` takes them. Raises RecipeError."""
     return load(source, set)
+
+
+def plan_recipe(
+    recipe: Recipe, *, compile: bool = False, slices: bool = False, price: float | Mapping[str, float] | None = None
+) -> Plan:
+    """Whether it fits, and how long it should take. `price` is that of a chip-hour, or one for each generation."""
+    prices = {} if price is None else price if isinstance(price, Mapping) else {"": price}
+    return make_plan(recipe, load_settings(), prices, compiles=compile, ranks=slices)
 
 
 def render(recipe: Recipe, *, name: str | None = None, image: str | None = None, output: str | None = None) -> str:
@@ -32,9 +53,10 @@ def launch(
     on: str | None = None,
     image: str | None = None,
     output: str | Path | None = None,
+    force: bool = False,
 ) -> Run:
-    """Checks the recipe's files and starts it. Returns at once; `Run.wait` follows it."""
-    return Run(start_run(recipe, name, load_settings(on=on, image=image, output=output)))
+    """Checks the recipe's files, plans it and starts it. Returns at once; `Run.wait` follows it."""
+    return Run(start_run(recipe, name, load_settings(on=on, image=image, output=output), force=force))
 
 
 def open_run(run: str | Path, *, output: str | Path | None = None) -> Run:

@@ -48,7 +48,7 @@ def conda_env(name: str, packages: Sequence[str]) -> Path:
         micromamba = require("micromamba", "micromamba")
         _run(micromamba, "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", *packages)
 
-    return _cached(name, packages, install)
+    return cached(name, packages, install)
 
 
 def cluster_program(name: str) -> Path:
@@ -61,7 +61,7 @@ def actionlint() -> Path:
 
 
 def fake_gcs_server() -> Path:
-    folder = _cached("fake-gcs-server", [FAKE_GCS_MODULE], lambda folder: _go(folder, "install", FAKE_GCS_MODULE))
+    folder = cached("fake-gcs-server", [FAKE_GCS_MODULE], lambda folder: _go(folder, "install", FAKE_GCS_MODULE))
     return folder / "fake-gcs-server"
 
 
@@ -76,7 +76,7 @@ def jobset_dir() -> Path:
         # Kustomize applies the patches that keep the pod webhooks to JobSet's own pods.
         (folder / "webhooks.yaml").write_text(_run(cluster_program("kubectl"), "kustomize", config / "webhook"))
 
-    return _cached("jobset", [JOBSET_MODULE], install)
+    return cached("jobset", [JOBSET_MODULE], install)
 
 
 def kueue_dir() -> Path:
@@ -91,10 +91,10 @@ def kueue_dir() -> Path:
             shutil.copyfile(crd, folder / "crds" / crd.name)
         shutil.copyfile(config / "webhook" / "manifests.yaml", folder / "webhooks.yaml")
 
-    return _cached("kueue", [module], install)
+    return cached("kueue", [module], install)
 
 
-def _cached(name: str, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
+def cached(name: str, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
     digest = hashlib.sha256("\n".join(sorted(pins)).encode()).hexdigest()[:12]
     folder = cache_dir() / f"{name}-{digest}"
     # A conda environment cannot be renamed into place, so a mark written last tells a whole one from a broken one.

@@ -77,7 +77,7 @@ meshes = st.lists(st.sampled_from([*AXES, "slices"]), min_size=2, max_size=3).ma
     lambda doubled: {axis: 2 ** doubled.count(axis) for axis in doubled}
 )
 # Few tokens travel to the vocabulary's table; with many, the table travels to them.
-FEW, MANY, LAST_FIVE = (6, 21), (6, 70), (6, 64, 5)
+FEW, MANY, LAST_FIVE = (6, 21), (6, 90), (6, 64, 5)
 
 
 @pytest.mark.slow
@@ -104,6 +104,31 @@ def test_loss_and_gradients_equal_the_one_device_result(model, axes, batch, accu
 @pytest.mark.parametrize(("model", "axes"), [("dense", {"sequence": 2}), ("experts", {"expert": 2})])
 def test_the_tpu_kernels_compute_the_same_in_the_interpreter(model, axes):
     assert_as_on_one_device(model, layout_of(tpu_kernels=True, **axes), (2, 70))
+
+
+@pytest.mark.parametrize("remat", ["none", "elementwise", "projections"])
+def test_recomputation_changes_nothing(remat):
+    blueprint = blueprint_for(SHAPES["dense"], layout_of(fsdp=2), remat=remat)
+    assert_close(
+        gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW))[1], on_one_device("dense", FEW)[1], 1e-5
+    )
+
+
+def test_gradients_in_bfloat16_are_those_in_float32_to_its_precision():
+    """On this mesh the embedding's shards trade rows for columns."""
+    blueprint = blueprint_for(SHAPES["dense"], layout_of(fsdp=4, tensor=2), "bfloat16")
+    gradients = gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW))[1]
+    assert {gradient.dtype.name for gradient in gradients.values()} == {"float32"}
+    assert_close(gradients, on_one_device("dense", FEW)[1], 0.05)
+
+
+def test_the_call_that_a_gpu_gives_to_cudnn_computes_the_same(monkeypatch):
+    """With JAX's reference implementation behind it, since cuDNN's needs a GPU."""
+    shape = SHAPES["dense"].changed(attention_soft_cap=0)
+    blueprint = blueprint_for(shape)
+    expected = gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW))[1]
+    monkeypatch.setattr(attention, "_xla", functools.partial(attention.fused_attention, "xla"))
+    assert_close(gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW))[1], expected, 1e-5)
 
 
 def test_a_batch_with_no_counted_token_has_zero_loss_and_gradients():

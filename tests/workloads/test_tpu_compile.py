@@ -1,20 +1,13 @@
 """The real steps, compiled for real slices by the real TPU compiler. Nothing here runs on a TPU."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
-from tests.support import REPOSITORY
+import tpuctl
+from tpuctl.backends import compiling
 from tpuctl.spec.loading import load, shipped_recipes
-from tpuctl.spec.slices import resolve_slice
-from tpuctl_workloads.runtime.startup import check_devices
 
 pytestmark = pytest.mark.slow
 
-GIB = 2**30
 TPU_RECIPES = [name for name in shipped_recipes() if load(name).slice.resolve().generation]
 FEW_LAYERS = [
     "model.weights=null",
@@ -22,34 +15,62 @@ FEW_LAYERS = [
     "train.batch_size=4",
     "profile=null",
 ]
+SMALL_JOB = [
+    "model={name: gemma3-270m, weights: null, overrides: {layers: 6, width: 256, mlp_width: 512, vocab_size: 8192}}",
+    "slice=v5e-4",
+    "train={batch_size: 256, sequence_length: 512, remat: full}",
+    "decode=null",
+]
+TEMPORARY_BYTES, COLLECTIVE_BYTES = 857_620_480, 42_917_442
+
+
+@pytest.fixture(autouse=True)
+def no_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 def compiled(recipe, *changes):
-    command = [sys.executable, "-m", "tests.workloads.tpu_compiler", recipe, *changes]
-    env = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    result = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    print(recipe, *changes, result.stdout)
-    return json.loads(result.stdout)
+    plan = tpuctl.plan_recipe(load(recipe, changes), compile=True)
+    print(recipe, *changes, plan.remat, plan.compiled)
+    return plan
 
 
-def assert_fits(report):
-    assert "failure" not in report
-    assert report["train"]["splash"]
-    assert max(step["hbm_bytes"] for step in report.values() if isinstance(step, dict)) < report["hbm_limit_bytes"]
+def has_kernel(step, name):
+    return any(kernel.startswith(name) for kernel in step["kernels"])
 
 
-def test_the_gemma3_recipe_trains_and_decodes_within_a_v5e_chip():
-    report = compiled("gemma3-v5e8")
-    assert report["hbm_limit_bytes"] == 16 * GIB
-    assert_fits(report)
-    assert report["prefill"]["splash"]
+def assert_fits(plan):
+    assert plan.fits and plan.source == "compiler" and plan.hbm_bytes < plan.hbm_limit_bytes
+    assert has_kernel(plan.compiled["train"], "splash")
+
+
+def test_the_gemma3_recipe_trains_and_decodes_within_a_v5e_chip_as_estimated():
+    plan = compiled("gemma3-v5e8")
+    assert_fits(plan)
+    steps = plan.compiled
+    assert has_kernel(steps["prefill"], "splash")
     # The weights and Adam's two moments, split over 8 chips, are updated in place; so is the cache.
-    assert report["train"]["aliased_bytes"] == pytest.approx(12 * 1e9 / 8, rel=0.01)
+    assert steps["train"]["aliased_bytes"] == pytest.approx(12 * 1e9 / 8, rel=0.01)
     assert (
-        report["generate"]["aliased_bytes"]
-        > report["generate"]["argument_bytes"] - report["prefill"]["argument_bytes"] - 1e5
+        steps["generate"]["aliased_bytes"]
+        > steps["generate"]["argument_bytes"] - steps["prefill"]["argument_bytes"] - 1e5
     )
+    assert tpuctl.plan_recipe(load("gemma3-v5e8")).hbm_bytes == pytest.approx(plan.hbm_bytes, rel=0.15)
+
+
+def test_a_small_jobs_memory_and_collectives_do_not_grow(monkeypatch):
+    """If one of these falls, lower it here. They repeat exactly for the pinned compiler."""
+    step = (plan := compiled("gemma3-v5e8", *SMALL_JOB)).compiled["train"]
+    assert step["temporary_bytes"] <= TEMPORARY_BYTES * 1.01
+    assert step["collective_bytes"] <= COLLECTIVE_BYTES * 1.01
+
+    # Counted by hand, every layer: each weight takes part in four products, and the head's in three.
+    layer = 256 * (2 * 1024 + 2 * 256 + 3 * 512)
+    assert step["flops"] == pytest.approx(2 * 64 * 512 * (4 * 6 * layer + 3 * 8192 * 256), rel=0.01)
+    assert step["collective_bytes"] > 3 * 6 * layer * 2 * 3 / 4
+
+    monkeypatch.setattr(compiling, "_compile", None)
+    assert compiled("gemma3-v5e8", *SMALL_JOB, "train.steps=77").compiled == plan.compiled
 
 
 @pytest.mark.parametrize(
@@ -64,32 +85,31 @@ def test_the_gemma3_recipe_trains_and_decodes_within_a_v5e_chip():
     ],
 )
 def test_each_family_compiles_with_few_layers(model, slice_, axes):
-    report = compiled(
-        "gemma3-v5e8",
-        f"model={model}",
-        f"slice={slice_}",
-        f"parallelism={axes}",
-        "train.sequence_length=512",
-        *FEW_LAYERS,
-    )
-    assert_fits(report)
-    assert report["train"]["grouped_matmul"] == ("oss" in model)
-    assert report["train"]["all_to_all"] or "sequence" not in axes
-    shape = resolve_slice(load("gemma3-v5e8", [f"slice={slice_}"]).slice.type)
-    check_devices(shape, report["device_kind"], shape.chips, shape.chips_per_host)
+    changes = (f"model={model}", f"slice={slice_}", f"parallelism={axes}", "train.sequence_length=512")
+    plan = compiled("gemma3-v5e8", *changes, *FEW_LAYERS)
+    assert_fits(plan)
+    assert has_kernel(plan.compiled["train"], "gmm") == ("oss" in model)
+    assert "all-to-all" in plan.compiled["train"]["collectives"] or "sequence" not in axes
 
 
-def test_the_compilers_own_out_of_memory_error_is_fatal():
-    report = compiled(
-        "gemma3-v5e8",
-        "model=llama2-7b",
-        "slice=v5e-1",
-        "train.sequence_length=128",
-        "train.batch_size=1",
-        "decode=null",
-    )
-    assert report["failure"]["exit_code"] == 66
-    assert "accumulate" in report["failure"]["fix"]
+def test_the_compilers_own_out_of_memory_error_is_understood():
+    changes = ("model=llama2-7b", "slice=v5e-1", "train.sequence_length=128", "train.batch_size=1", "decode=null")
+    plan = compiled("gemma3-v5e8", *changes)
+    assert (plan.fits, plan.compiled["train"]["error"]["kind"]) == (False, "device_memory")
+    assert plan.changes
+
+
+@pytest.mark.parametrize(
+    ("flag", "says"),
+    [
+        ("--xla_tpu_enable_flash_atention=true", "flash_atention"),
+        ("--xla_tpu_scoped_vmem_limit_kib=plenty", "plenty"),
+        ("--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true", "not supported"),
+    ],
+)
+def test_a_bad_libtpu_flag_is_found(flag, says):
+    with pytest.raises(tpuctl.InputError, match=says):
+        compiled("gemma3-v5e8", *SMALL_JOB, "slice=v6e-4", f"env.LIBTPU_INIT_ARGS={flag}")
 
 
 @pytest.mark.tpu_compile

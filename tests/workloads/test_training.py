@@ -120,7 +120,9 @@ def test_a_step_clips_reports_the_raw_norm_and_donates_its_state():
 
 def test_the_step_never_holds_all_the_logits_and_recomputation_saves_memory():
     def temporaries(recompute):
-        blueprint = blueprint_for(SHAPE.changed(layers=24, vocab_size=8192, max_positions=128), recompute=recompute)
+        blueprint = blueprint_for(
+            SHAPE.changed(layers=24, vocab_size=8192, max_positions=128), remat="full" if recompute else "none"
+        )
         return (
             TrainStep(blueprint, Train(batch_size=128, sequence_length=128))
             .lower()
@@ -144,7 +146,7 @@ def test_a_checkpoint_restores_on_another_mesh_and_training_goes_on_alike(tmp_pa
     step, state = started(layout_of(fsdp=4, tensor=2), optimizer=optimizer)
     state, first = advance(step, state)
     checkpoints = Checkpoints(place(tmp_path))
-    saver = checkpointing.Saver(checkpoints, keep=1)
+    saver = checkpointing.Saver(checkpoints, keep=1, timeout=600, on_saving=lambda _: None)
     saver.save(CheckpointMeta(step=1, shape=SHAPE, seed=0, tokenizer="bytes"), *state)
     saver.wait()
     other, _ = started(layout_of(), optimizer=optimizer)

@@ -33,7 +33,7 @@ def seconds_until_overdue(cpu_share=0.0, pulses=True, marks_every=None, **pulse)
         ({"phase": "loading", "pulses": False, "cpu_share": 1}, 1000),
         ({"phase": "saving"}, 500),
         ({"phase": "evaluating", "is_compiling": True, "cpu_share": 1}, None),
-        ({"phase": "compiling", "is_compiling": True}, 100),
+        ({"phase": "compiling", "is_compiling": True}, 1000),
     ],
 )
 def test_each_phase_has_its_deadline_and_a_busy_compiler_has_none(state, seconds):

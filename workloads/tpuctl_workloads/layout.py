@@ -1,4 +1,4 @@
-"""The mesh, and the one table from an array's logical axes to the mesh's."""
+"""The mesh, and the shardings of arrays on it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,25 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.mesh import AXES
 from tpuctl.spec.shapes import round_up
+from tpuctl.spec.sharding import BATCH, HEADS, TPU_LANES, Axes, mesh_axes, size_of
 
-type Axes = tuple[str | None, ...]
-
-BATCH = ("data", "fsdp", "expert")
-HEADS = ("tensor", "sequence")
-# Axes that split a weight only where it rests; it is gathered over them for use.
-STORAGE = ("fsdp", "expert", "sequence")
-TPU_LANES = 128
-
-_RULES: dict[str, tuple[str, ...]] = {
-    "batch": BATCH,
-    "length": ("sequence",),
-    # Between blocks, which is what recomputation keeps, the tensor axis has nothing else to split.
-    "resting_length": ("sequence", "tensor"),
-    "features": ("tensor",),
-    "cached_heads": HEADS,
-    "experts": ("expert",),
-    "embed": STORAGE,
-    "vocab": ("tensor", *STORAGE),
+DEVICE_KINDS = {
+    "v4": ("TPU v4",),
+    "v5e": ("TPU v5 lite", "TPU v5e"),
+    "v5p": ("TPU v5", "TPU v5p"),
+    "v6e": ("TPU v6 lite", "TPU v6e"),
 }
 
 
@@ -60,11 +48,16 @@ class Layout:
         return self.interpret_tpu_kernels or self.mesh.devices.flat[0].platform == "tpu"
 
     @property
+    def generation(self) -> str | None:
+        kind = self.mesh.devices.flat[0].device_kind
+        return next((name for name, kinds in DEVICE_KINDS.items() if kind in kinds), None)
+
+    @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, P())
 
     def size(self, axes: Sequence[str]) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in axes)
+        return size_of(self.mesh.shape, axes)
 
     def padded_rows(self, rows: int) -> int:
         return round_up(rows, self.size(BATCH))
@@ -73,20 +66,7 @@ class Layout:
         return round_up(length, math.lcm(self.size(HEADS), TPU_LANES if self.uses_tpu_kernels else 1))
 
     def mesh_axes(self, axes: Axes, shape: Sequence[int]) -> list[tuple[str, ...]]:
-        """For each dimension, the mesh axes that split it. One that does not divide it is left out."""
-        chosen: list[tuple[str, ...]] = [() for _ in shape]
-
-        def offer(dimension: int, candidates: Sequence[str]) -> None:
-            for axis in candidates:
-                is_free = self.mesh.shape[axis] > 1 and not any(axis in taken for taken in chosen)
-                if is_free and shape[dimension] % self.size((*chosen[dimension], axis)) == 0:
-                    chosen[dimension] += (axis,)
-
-        for dimension, name in enumerate(axes):
-            offer(dimension, _RULES[name] if name else ())
-        if "embed" in axes and "features" in axes:
-            offer(axes.index("features"), STORAGE)
-        return chosen
+        return mesh_axes(self.mesh.shape, axes, shape)
 
     def spec(self, axes: Axes, shape: Sequence[int]) -> P:
         return P(*(taken or None for taken in self.mesh_axes(axes, shape)))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuctl import __version__
+from tpuctl.backends.planning import planned_for_launch
 from tpuctl.backends.preflight import check_files, warn_of_waste, with_checkpoint_found
 from tpuctl.backends.protocol import backend_named
 from tpuctl.backends.uploads import plan_uploads
@@ -18,7 +19,6 @@ from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import run_name
 from tpuctl.spec.settings import Settings, settings_file
-from tpuctl.spec.slices import MAX_EMULATED_DEVICES
 from tpuctl.store.output import Output
 from tpuctl.store.places import Place
 from tpuctl.store.records import RunRecord
@@ -35,12 +35,14 @@ def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> li
     return check_files(recipe, broken, output, remote=can_go_ahead, runs_elsewhere=backend != "local")
 
 
-def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_checked: bool = False) -> RunFolder:
+def start_run(
+    recipe: Recipe, name: str | None, settings: Settings, *, files_checked: bool = False, force: bool = False
+) -> RunFolder:
     if not files_checked and (problems := launch_problems(settings, recipe, [])):
         raise RecipeError(*problems)
     _check_settings(recipe, settings)
     folder = _unused_folder(recipe, name, Output(settings.runs_location))
-    record, uploads = prepare(recipe, folder, settings, {})
+    record, uploads = prepare(recipe, folder, settings, {}, force=force)
     if not folder.claim(record):
         raise _name_taken(folder)
     start_claimed(folder, uploads)
@@ -48,7 +50,7 @@ def start_run(recipe: Recipe, name: str | None, settings: Settings, *, files_che
 
 
 def prepare(
-    recipe: Recipe, folder: RunFolder, settings: Settings, resumption: dict[str, Any]
+    recipe: Recipe, folder: RunFolder, settings: Settings, resumption: dict[str, Any], *, force: bool
 ) -> tuple[RunRecord, dict[Place, Path]]:
     """The run's record and the files to upload. Changes nothing."""
     _check_settings(recipe, settings)
@@ -57,6 +59,9 @@ def prepare(
         model = with_checkpoint_found(recipe.model, Output(settings.runs_location))
         recipe = recipe.model_copy(update={"model": model})
     warn_of_waste(recipe)
+    requested = {key: recipe.as_data()[key] for key in ("slice", "parallelism")}
+    requested |= {"remat": recipe.train.remat} if recipe.train else {}
+    recipe = planned_for_launch(recipe, settings, force=force)
     uploads: dict[Place, Path] = {}
     if not backend.sees_local_files:
         recipe, uploads = plan_uploads(recipe, folder, f"resume-{resume:03}-" if resume else "")
@@ -64,7 +69,7 @@ def prepare(
     record = RunRecord(
         name=folder.name,
         recipe=placement.recipe.as_data(),
-        requested={key: recipe.as_data()[key] for key in ("slice", "parallelism")},
+        requested=requested,
         hosts=placement.recipe.slice.resolve().total_hosts,
         backend=backend.name,
         handle=placement.handle,
@@ -111,8 +116,7 @@ def _no_cluster(recipe: Recipe, missing: list[str]) -> InputError:
     fix = f"Give the flags, set TPUCTL_OUTPUT and TPUCTL_IMAGE, or write them to {settings_file()}."
     fix += " docs/kubernetes.md has the steps."
     if slice_.generation:
-        emulated = f"cpu-{min(slice_.total_chips, MAX_EMULATED_DEVICES)}"
-        fix += f"\n  On a TPU VM, use --on local. To rehearse on emulated devices: --on local --set slice={emulated}"
+        fix += "\n  On a TPU VM, use --on local. To rehearse it on this machine, add --rehearse."
     return InputError(f"Running {slice_} on Kubernetes needs {listed(missing, 'and')}.", fix)
 
 

@@ -20,7 +20,7 @@ from tpuctl.spec.errors import InputError, TpuctlError, listed
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
 from tpuctl.spec.settings import Settings
-from tpuctl.spec.slices import MAX_EMULATED_DEVICES, Slice
+from tpuctl.spec.slices import Slice
 from tpuctl.store.logs import LogLine
 from tpuctl.store.run_folder import RunFolder
 
@@ -116,7 +116,7 @@ def _check_hardware(slice_: Slice) -> None:
             message = f"{slice_.total_hosts} JAX processes are too many for one machine."
             raise InputError(message, f"Raise `chips_per_host` until there are at most {_MAX_PROCESSES}.")
         return
-    rehearse = f"To try the recipe on emulated devices: --set slice=cpu-{min(slice_.total_chips, MAX_EMULATED_DEVICES)}"
+    rehearse = "To try the recipe on emulated devices, use --rehearse."
     if slice_.total_hosts > 1:
         raise InputError(f"{slice_} has {slice_.total_hosts} hosts, and this is one machine.", rehearse)
     if slice_.platform == "tpu":

@@ -31,7 +31,9 @@ _FIXED_BY_A_CHECKPOINT: tuple[Key, ...] = (
 )
 
 
-def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, attempts: int, step: int | None) -> None:
+def resume_run(
+    folder: RunFolder, changes: Sequence[str], settings: Settings, attempts: int, step: int | None, force: bool
+) -> None:
     """The run has ended, after `attempts`. `settings` say where it goes on."""
     before = folder.record
     recipe = changed(_as_requested(before, changes), before.name, changes, partial(launch_problems, settings))
@@ -50,8 +52,8 @@ def resume_run(folder: RunFolder, changes: Sequence[str], settings: Settings, at
         "first_attempt": attempts,
     }
     if not _changes_hardware(changes):
-        place["requested"] = before.requested
-    record, uploads = prepare(recipe, folder, settings, place)
+        place["requested"] = before.requested | ({"remat": recipe.train.remat} if recipe.train else {})
+    record, uploads = prepare(recipe, folder, settings, place, force=force)
     if not folder.claim(record):
         raise InputError(f"{folder.name} has just been resumed from elsewhere.", "Follow it with `tpuctl wait`.")
     start_claimed(folder, uploads, partial(_clear_away, RunFolder(folder.root, before), step))
@@ -72,10 +74,13 @@ def _changes_hardware(changes: Sequence[str]) -> bool:
 
 
 def _as_requested(record: RunRecord, changes: Sequence[str]) -> dict[str, Any]:
-    """For other hardware, the mesh and the slice's shape are worked out anew from what the recipe said."""
+    """What the recipe left open is worked out anew: the recomputation always, and for other hardware the mesh."""
+    recipe, requested = dict(record.recipe), dict(record.requested)
+    if remat := requested.pop("remat", None):
+        recipe["train"] = recipe["train"] | {"remat": remat}
     if not _changes_hardware(changes):
-        return record.recipe
-    return record.recipe | (record.requested or {"parallelism": record.recipe["parallelism"] | {"fsdp": REST}})
+        return recipe
+    return recipe | (requested or {"parallelism": recipe["parallelism"] | {"fsdp": REST}})
 
 
 def _check_against_checkpoint(before: Recipe, after: Recipe, step: int, run: str) -> None:

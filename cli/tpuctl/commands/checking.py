@@ -24,6 +24,7 @@ from tpuctl.spec.settings import load_settings
 def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | None, as_json: bool) -> None:
     """Check a recipe and its local files, and report every mistake."""
     from tpuctl.backends.preflight import check_files, warn_of_waste
+    from tpuctl.plan.search import with_choices_made
     from tpuctl.store.output import Output
 
     settings = load_settings(output=output)
@@ -37,7 +38,9 @@ def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | 
         )
         sys.exit(error.exit_status)
     warn_of_waste(recipe)
-    recipe = resolved(recipe, settings.chips_per_host)
+    recipe = resolved(
+        with_choices_made(recipe, recipe.model.shape() if recipe.model else None), settings.chips_per_host
+    )
     if as_json:
         print_json({"valid": True, "problems": [], "recipe": recipe.as_data()})
         return

@@ -57,12 +57,12 @@ def detaching_on_interrupt(run: Run) -> Iterator[None]:
         raise
 
 
-def follow(run: Run, timeout: float | None = None) -> Status:
+def follow(run: Run, timeout: float | None = None, *, detaches: bool = True) -> Status:
     """Shows progress on stderr until the run ends. A user's own command has no steps, so its output is shown."""
     folder = RunFolder(place(run.url))
     output = LogFollower(folder) if run.recipe.get("command") else None
     said: deque[str] = deque(maxlen=1)
-    with detaching_on_interrupt(run), _display() as (show, say):
+    with detaching_on_interrupt(run) if detaches else contextlib.nullcontext(), _display() as (show, say):
 
         def on_status(status: Status) -> None:
             for line in patiently(output.new_lines) if output else ():

@@ -2,22 +2,26 @@
 
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from tpuctl.backends.launching import launch_problems, start_run
 from tpuctl.commands import options
 from tpuctl.commands.following import explanation, follow, reference
-from tpuctl.commands.printing import print_json, visible
+from tpuctl.commands.printing import print_facts, print_json, visible
 from tpuctl.commands.reading import print_results
+from tpuctl.insight.rehearsal import rehearsal_problems, rehearse
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status
+from tpuctl.spec.errors import InputError
 from tpuctl.spec.loading import load
-from tpuctl.spec.settings import load_settings
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.settings import Settings, load_settings
 
 _BACKENDS = click.Choice(["local", "kubernetes"], case_sensitive=False)
 _detach_option = click.option("--detach", is_flag=True, help="Print the run's name and return.")
+_force_option = click.option("--force", is_flag=True, help="Start it even if the plan says that it cannot fit.")
 
 
 @click.command()
@@ -28,19 +32,47 @@ _detach_option = click.option("--detach", is_flag=True, help="Print the run's na
 @options.image_option
 @click.option("--on", type=_BACKENDS, help="Default: by the slice.")
 @_detach_option
+@click.option("--rehearse", "rehearses", is_flag=True, help="Try it here first, with a shrunk model; launch nothing.")
+@_force_option
 @options.json_option
 def launch(
-    source: str, changes: tuple[str, ...], name: str | None, detach: bool, as_json: bool, **flags: str | None
+    source: str,
+    changes: tuple[str, ...],
+    name: str | None,
+    detach: bool,
+    rehearses: bool,
+    force: bool,
+    as_json: bool,
+    **flags: str | None,
 ) -> None:
     """Check a recipe, start a run and follow it.
 
     Ctrl-C detaches; the run goes on.
     """
     settings = load_settings(**flags)
+    if rehearses:
+        if detach or name or flags["on"]:
+            raise InputError(
+                "A rehearsal runs here, to its end, and keeps no run.", "Leave out --detach, --name and --on."
+            )
+        _rehearse(load(source, changes, partial(rehearsal_problems, settings)), settings, force, as_json)
     recipe = load(source, changes, partial(launch_problems, settings))
-    run = Run(start_run(recipe, name, settings, files_checked=True))
+    run = Run(start_run(recipe, name, settings, files_checked=True, force=force))
     click.echo(f"Started {run.name} in {run.url}", err=True)
     _see_through(run, detach, as_json)
+
+
+def _rehearse(recipe: Recipe, settings: Settings, force: bool, as_json: bool) -> NoReturn:
+    found = rehearse(recipe, settings, partial(follow, detaches=False), force=force)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    elif found.passed:
+        click.echo(f"The rehearsal passed, in {found.seconds:.0f} s.")
+        print_facts({"checked": "\n".join(found.checked), "not checked": "\n".join(found.not_checked)})
+    if not found.passed:
+        click.echo(visible(f"The rehearsal failed. {explanation(found.status)}"), err=True)
+        click.echo(f"  The whole log: tpuctl logs {found.status.folder}", err=True)
+    sys.exit(0 if found.passed else 1)
 
 
 @click.command()
@@ -49,6 +81,7 @@ def launch(
 @click.option("--step", type=click.IntRange(min=1), help="Go back to this checkpoint, and delete the later ones.")
 @click.option("--image", help="tpuctl's image. Default: the one that it had.")
 @click.option("--on", type=_BACKENDS, help="Default: where it ran.")
+@_force_option
 @_detach_option
 @options.json_option
 def resume(run: Run, changes: tuple[str, ...], detach: bool, as_json: bool, **flags: Any) -> None:

@@ -13,7 +13,7 @@ from tpuctl.spec.errors import TpuctlError, suggest
 
 # Each command's module, imported only when the command is used.
 _SECTIONS = {
-    "Before a run": {"validate": "checking", "render": "checking", "launch": "launching"},
+    "Before a run": {"validate": "checking", "plan": "planning", "render": "checking", "launch": "launching"},
     "During a run": {
         **dict.fromkeys(("list", "status", "why", "logs"), "watching"),
         "wait": "launching",

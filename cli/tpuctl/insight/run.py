@@ -109,7 +109,13 @@ class Run:
         return self.status()
 
     def resume(
-        self, set: Sequence[str] = (), *, step: int | None = None, on: str | None = None, image: str | None = None
+        self,
+        set: Sequence[str] = (),
+        *,
+        step: int | None = None,
+        on: str | None = None,
+        image: str | None = None,
+        force: bool = False,
     ) -> None:
         """Starts an ended run again from its newest checkpoint, with `key=value` changes. Returns at once."""
         status, record = self.status(), self._folder.record
@@ -127,7 +133,7 @@ class Run:
         if status.kind != causes.UNREACHABLE and not settings.kube_context:
             same["kube_context"] = record.handle.get("context")
         settings = settings.model_copy(update={name: value for name, value in same.items() if value})
-        resume_run(self._folder, set, settings, status.attempts, step)
+        resume_run(self._folder, set, settings, status.attempts, step, force)
 
     def delete(self) -> None:
         """Stops the run, and removes its JobSet and its whole folder."""

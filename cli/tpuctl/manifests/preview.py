@@ -3,6 +3,7 @@
 import logging
 
 from tpuctl.manifests.jobset import Target, log_image_for, render_manifests
+from tpuctl.plan.search import with_choices_made
 from tpuctl.spec.errors import dotted, listed
 from tpuctl.spec.locations import GCS, RUN, is_local
 from tpuctl.spec.recipe import Recipe
@@ -30,4 +31,5 @@ def preview(recipe: Recipe, name: str | None, settings: Settings) -> str:
     run = run_name(recipe, name)
     namespace = recipe.cluster.namespace or settings.namespace
     target = Target(run, f"{output.rstrip('/')}/{run}", image, namespace, log_image_for(recipe, settings.image))
+    recipe = with_choices_made(recipe, recipe.model.shape() if recipe.model else None)
     return render_manifests(resolved(recipe, settings.chips_per_host), target)

@@ -107,7 +107,7 @@ class SliceRequest(Section):
 class Parallelism(Section):
     short_key = "auto"
 
-    auto: bool = Field(False, description="`parallelism: auto` leaves the axes to tpuctl, which gives all to `fsdp`.")
+    auto: bool = Field(False, description="`parallelism: auto` takes the fastest mesh that fits.")
     data: AxisSize | None = Field(None, description="Copies of the model. Slices multiply it.")
     fsdp: AxisSize | None = Field(None, description="Splits weights and batch. Takes the rest if no other axis does.")
     tensor: AxisSize | None = Field(None, description="Splits heads, MLPs and the vocabulary.")

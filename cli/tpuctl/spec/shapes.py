@@ -1,5 +1,6 @@
 """What a model is, as data: its sizes and its switches. The decoder reads these and never the family."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -92,9 +93,12 @@ class ModelShape(Section):
         """Model FLOPs: causal attention over full rows, and no recomputation. Frozen weights get no gradient."""
         mlp = self._mlp_weights * (self.experts_per_token or 1) + self.experts * self.width
         weights = self.layers * (self._attention_weights + mlp) + self.vocab_size * self.width
-        spans = [min(window or length, length) for window in self.layer_windows]
-        keys_seen = sum(span - span * (span - 1) / (2 * length) for span in spans)
-        return (4 if frozen else 6) * weights + 12 * self.heads * self.head_dim * keys_seen
+        return (4 if frozen else 6) * weights + 12 * self.heads * self.head_dim * self.keys_seen(length)
+
+    def keys_seen(self, length: int) -> float:
+        """By the average token of a full row, summed over the layers."""
+        layers_by_span = Counter(min(window or length, length) for window in self.layer_windows)
+        return sum(count * (span - span * (span - 1) / (2 * length)) for span, count in layers_by_span.items())
 
     @property
     def _attention_weights(self) -> int:

@@ -23,18 +23,37 @@ class Generation:
     peak_flops: float  # bfloat16, a chip
     topologies: tuple[Topology, ...]  # the shapes that are not made of 4x4x4 cubes
     max_chips: int
+    reserved_hbm_bytes: int  # that the compiler leaves to the runtime
+    matrix_unit: int  # its side
+    # In bytes a second: memory, one direction of one link between chips, and a chip's share of the network.
+    hbm_bandwidth: float
+    link_bandwidth: float
+    network_bandwidth: float
+
+    @property
+    def usable_hbm_bytes(self) -> int:
+        return self.hbm_bytes - self.reserved_hbm_bytes
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.topologies[0])
 
 
 _FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 _BELOW_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+# docs/planning.md names the sources.
+_V4 = (1290 * 2**20, 128, 1200e9, 45e9, 6.25e9)
+_V5E = (260 * 2**20, 128, 819e9, 50e9, 3.125e9)
+_V5P = (0, 128, 2765e9, 100e9, 6.25e9)
+_V6E = (775 * 2**20, 256, 1638e9, 100e9, 12.5e9)
 
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v4", 2, "tpu-v4-podslice", "ct4p-hightpu", 32 * GIB, 275e12, _BELOW_A_CUBE, 4096),
-        Generation("v5e", 1, "tpu-v5-lite-podslice", "ct5lp-hightpu", 16 * GIB, 197e12, _FLAT, 256),
-        Generation("v5p", 2, "tpu-v5p-slice", "ct5p-hightpu", 95 * GIB, 459e12, _BELOW_A_CUBE, 6144),
-        Generation("v6e", 1, "tpu-v6e-slice", "ct6e-standard", 32 * GIB, 918e12, _FLAT, 256),
+        Generation("v4", 2, "tpu-v4-podslice", "ct4p-hightpu", 32 * GIB, 275e12, _BELOW_A_CUBE, 4096, *_V4),
+        Generation("v5e", 1, "tpu-v5-lite-podslice", "ct5lp-hightpu", 16 * GIB, 197e12, _FLAT, 256, *_V5E),
+        Generation("v5p", 2, "tpu-v5p-slice", "ct5p-hightpu", 95 * GIB, 459e12, _BELOW_A_CUBE, 6144, *_V5P),
+        Generation("v6e", 1, "tpu-v6e-slice", "ct6e-standard", 32 * GIB, 918e12, _FLAT, 256, *_V6E),
     )
 }
 
@@ -147,7 +166,7 @@ def _topologies(generation: Generation, chips: int) -> list[Topology]:
     """Every valid shape of so many chips, the most compact first."""
     if small := [sides for sides in generation.topologies if math.prod(sides) == chips]:
         return small
-    if len(generation.topologies[0]) == 2 or chips % 64 or chips > generation.max_chips:
+    if generation.dimensions == 2 or chips % 64 or chips > generation.max_chips:
         return []
     cubes = chips // 64
     shapes = [

@@ -11,6 +11,15 @@ DataPath = Annotated[Text, AfterValidator(lambda path: locations.checked(path, l
 LoraTarget = Annotated[Literal["query", "key", "value", "out", "gate", "up", "down"], ANY_CASE]
 
 
+# What each `remat` keeps of a layer for the backward pass, besides its input. `none` keeps everything.
+KEPT = {
+    "elementwise": ("attended", "query", "key", "value", "out", "gate", "up", "down"),
+    "mlp": ("attended", "query", "key", "value", "out"),
+    "projections": ("attended",),
+    "full": (),
+}
+
+
 class Corpus(Section):
     short_key = "path"
 
@@ -111,8 +120,8 @@ class Train(Section):
     batch_size: Count = Field(8, description="Sequences in one update, over all chips.")
     sequence_length: Count = Field(1024, description="Tokens in a sequence; documents are packed into them.")
     accumulate: Count = Field(1, description="Splits the batch to save memory; never changes the update.")
-    remat: Annotated[Literal["auto", "none", "full"], ANY_CASE] = Field(
-        "auto", description="How much to recompute in the backward pass. `auto` is `full`."
+    remat: Annotated[Literal["auto", "none", "elementwise", "mlp", "projections", "full"], ANY_CASE] = Field(
+        "auto", description="What the backward pass recomputes, from least to most. `auto` is the least that fits."
     )
     optimizer: Optimizer = Field(Optimizer(), description="The optimizer and its schedule.")
     lora: Lora | None = Field(None, description="Train a LoRA adapter, with the model frozen.")

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from tpuctl.spec.sharding import BATCH, HEADS
 from tpuctl_workloads.kernels import attention
-from tpuctl_workloads.layout import BATCH, HEADS
 from tpuctl_workloads.models.config import DecoderConfig
 from tpuctl_workloads.models.decoder import AttendInLayer
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from tpuctl.spec.tasks import Decode
+from tpuctl.spec.tuning import prompt_bucket
 from tpuctl_workloads.decode import cache as kv
 from tpuctl_workloads.models.blueprint import Blueprint, Params, shardings_of
 
 # The devices generate this many tokens between two looks from the host.
 _TOKENS_A_CALL = 32
-_SHORTEST_BUCKET = 16
 
 
 class Prompts(NamedTuple):
@@ -110,8 +110,7 @@ class Generator:
         return tokens[: next((index for index, token in enumerate(tokens) if token in self._stop_ids), None)]
 
     def _abstract_prompts(self, longest: int) -> Prompts:
-        # Lengths are rounded up to a power of two, so that few of them are compiled.
-        shape = (self._rows, self._layout.padded_length(max(1 << (longest - 1).bit_length(), _SHORTEST_BUCKET)))
+        shape = (self._rows, self._layout.padded_length(prompt_bucket(longest)))
         per_row = jax.ShapeDtypeStruct(shape[:1], np.int32, sharding=self._layout.sharding(("batch",), shape[:1]))
         tokens = jax.ShapeDtypeStruct(shape, np.int32, sharding=self._layout.sharding(("batch", "length"), shape))
         return Prompts(tokens, per_row, per_row)

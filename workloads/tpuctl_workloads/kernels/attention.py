@@ -1,4 +1,4 @@
-"""Causal attention within documents: the splash kernel on a TPU, plain XLA elsewhere.
+"""Causal attention within documents: the splash kernel on a TPU, cuDNN's on a GPU, plain XLA elsewhere.
 
 Queries are [batch, length, heads, head_dim] and already scaled. `window` is a traced scalar, 0 on a global layer, so
 that one scanned layer serves both kinds.
@@ -6,16 +6,19 @@ that one scanned layer serves both kinds.
 
 import math
 from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.shapes import ModelShape
-from tpuctl_workloads.layout import BATCH, HEADS, TPU_LANES, Layout
+from tpuctl.spec.sharding import BATCH, HEADS, TPU_LANES
+from tpuctl.spec.tuning import attention_block
+from tpuctl_workloads.layout import Layout
 
-_SPLASH_BLOCK = 512
 _XLA_QUERY_BLOCK = 1024
 
 
@@ -31,7 +34,9 @@ def repeat_kv(layout: Layout, shape: ModelShape, array: Array) -> Array:
 def attend(
     layout: Layout, shape: ModelShape, q: Array, k: Array, v: Array, segments: Array, window: Array, sinks: Array | None
 ) -> Array:
-    kernel = partial(_splash, layout.interpret_tpu_kernels) if layout.uses_tpu_kernels else _xla
+    kernel = partial(_splash, layout) if layout.uses_tpu_kernels else _xla
+    if _suits_cudnn(layout, shape, q):
+        kernel = partial(fused_attention, "cudnn")
 
     def exchange(array: Array, split: int, join: int) -> Array:
         if layout.size(["sequence"]) == 1:
@@ -80,16 +85,44 @@ def _xla(shape: ModelShape, q: Array, k: Array, v: Array, segments: Array, windo
         return masked_attention(shape, queries, k, v, mask & (documents[:, :, None] == segments[:, None]), sinks)
 
     if length <= _XLA_QUERY_BLOCK:
-        return block(0, length)
+        return checkpoint_name(block(0, length), "attended")
     # A block of queries at a time, so that memory does not grow with the square of the length.
     whole, rest = divmod(length, _XLA_QUERY_BLOCK)
     starts = jnp.arange(whole) * _XLA_QUERY_BLOCK
     blocks = jax.lax.map(jax.checkpoint(partial(block, size=_XLA_QUERY_BLOCK)), starts)
-    return jnp.concatenate([*blocks, *([block(length - rest, rest)] if rest else [])], axis=1)
+    attended = jnp.concatenate([*blocks, *([block(length - rest, rest)] if rest else [])], axis=1)
+    return checkpoint_name(attended, "attended")
+
+
+def _suits_cudnn(layout: Layout, shape: ModelShape, q: Array) -> bool:
+    """cuDNN's kernel has no soft cap and no sinks, and takes wide heads only on Hopper."""
+    device = layout.mesh.devices.flat[0]
+    capability = float(getattr(device, "compute_capability", 0)) if device.platform == "gpu" else 0
+    fits = shape.head_dim % 8 == 0 and shape.head_dim <= (256 if capability == 9 else 128) and q.shape[1] % 128 == 0
+    is_plain = not (shape.attention_soft_cap or shape.attention_sinks)
+    return capability >= 8 and q.dtype == jnp.bfloat16 and fits and is_plain
+
+
+def fused_attention(
+    implementation: Literal["cudnn", "xla"],
+    _: ModelShape,
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    window: Array,
+    __: Array | None,
+) -> Array:
+    index = jnp.arange(q.shape[1])
+    mask = is_visible(index[:, None], index, window) & (segments[:, :, None] == segments[:, None])
+    attended = jax.nn.dot_product_attention(
+        q, k, v, mask=mask[:, None], scale=1, is_causal=True, implementation=implementation
+    )
+    return checkpoint_name(attended, "attended")
 
 
 def _splash(
-    interpret: bool,
+    layout: Layout,
     shape: ModelShape,
     q: Array,
     k: Array,
@@ -101,7 +134,8 @@ def _splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    block = max(size for size in range(TPU_LANES, _SPLASH_BLOCK + 1, TPU_LANES) if length % size == 0)
+    most = attention_block(layout.generation, length)
+    block = max(size for size in range(TPU_LANES, most + 1, TPU_LANES) if length % size == 0)
     sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
 
     def run(span: int) -> Array:
@@ -111,7 +145,8 @@ def _splash(
             splash.MultiHeadMask([mask] * heads),
             block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in sizes}),  # type: ignore[arg-type]
             attn_logits_soft_cap=shape.attention_soft_cap or None,
-            interpret=interpret,
+            residual_checkpoint_name="attended",
+            interpret=layout.interpret_tpu_kernels,
         )
 
         def on_row(q: Array, k: Array, v: Array, documents: Array) -> Array:

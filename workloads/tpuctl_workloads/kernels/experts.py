@@ -8,7 +8,8 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.shapes import round_up
-from tpuctl_workloads.layout import TPU_LANES, Layout
+from tpuctl.spec.sharding import TPU_LANES
+from tpuctl_workloads.layout import Layout
 
 _SWISH_SHARPNESS = 1.702
 # Rows, inputs and outputs of one step of the TPU kernel.

@@ -9,29 +9,27 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.sharding import table_axes_in_use
+from tpuctl.spec.tuning import LOSS_CHUNK_TOKENS, looks_up_by_columns
 from tpuctl_workloads.layout import Layout
-
-# The loss takes this many tokens at a time: enough to keep its matrix products compute-bound.
-LOSS_CHUNK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class _Split:
-    """How the tokens and the table meet. Whichever is smaller travels: the tokens to the table, or the reverse."""
+    """How the tokens and the table meet."""
 
     tokens: P
     token_axes: tuple[str, ...]
     vocab_axes: tuple[str, ...]
+    can_scatter: bool  # v4's compiler makes a reduce-scatter an all-reduce, of twice the bytes
 
     @classmethod
     def of(cls, layout: Layout, tokens: Array, table: Array) -> "_Split":
         by_dimension = layout.mesh_axes(("batch", "length"), tokens.shape)
         token_axes = tuple(axis for axes in by_dimension for axis in axes)
-        vocab_axes = layout.mesh_axes(("vocab", "embed"), table.shape)[0]
-        unshared = tuple(axis for axis in vocab_axes if axis not in token_axes)
-        tokens_gathered = tokens.size // layout.size([axis for axis in token_axes if axis not in vocab_axes])
-        table_stays = tokens_gathered <= len(table) // layout.size(unshared)
-        return cls(layout.spec(("batch", "length"), tokens.shape), token_axes, vocab_axes if table_stays else unshared)
+        vocab_axes = table_axes_in_use(layout.mesh.shape, token_axes, tokens.size, table.shape)
+        spec = layout.spec(("batch", "length"), tokens.shape)
+        return cls(spec, token_axes, vocab_axes, layout.generation != "v4")
 
     @property
     def table(self) -> P:
@@ -41,14 +39,21 @@ class _Split:
     def shared_axes(self) -> tuple[str, ...]:
         return tuple(axis for axis in self.vocab_axes if axis in self.token_axes)
 
+    @property
+    def unshared_axes(self) -> tuple[str, ...]:
+        return tuple(axis for axis in self.vocab_axes if axis not in self.token_axes)
+
     def gather(self, array: Array) -> Array:
         return jax.lax.all_gather(array, self.shared_axes, tiled=True) if self.shared_axes else array
 
     def sum_to_owners(self, array: Array) -> Array:
         """Adds up what each part of the table gave, and returns each token's sum to the shard that has the token."""
-        if self.shared_axes:
+        if self.shared_axes and self.can_scatter:
             array = jax.lax.psum_scatter(array, self.shared_axes, tiled=True)
-        return jax.lax.psum(array, tuple(axis for axis in self.vocab_axes if axis not in self.token_axes))
+        elif self.shared_axes:
+            parts = array.reshape(jax.lax.axis_size(self.shared_axes), -1, *array.shape[1:])
+            array = jax.lax.all_to_all(parts, self.shared_axes, 0, 0, tiled=True).sum(0)
+        return jax.lax.psum(array, self.unshared_axes)
 
     def sum_over_other_tokens(self, array: Array) -> Array:
         return jax.lax.psum(array, tuple(axis for axis in self.token_axes if axis not in self.vocab_axes))
@@ -59,14 +64,48 @@ class _Split:
 
 def look_up(layout: Layout, table: Array, tokens: Array, dtype: jnp.dtype) -> Array:
     split = _Split.of(layout, tokens, table)
+    sharers = layout.size(split.shared_axes)
+    gathered_tokens = tokens.size // layout.size(split.token_axes) * sharers
+    by_columns = looks_up_by_columns(
+        gathered_tokens, len(table) // layout.size(split.vocab_axes), table.shape[1], sharers
+    )
 
-    def on_shard(table: Array, tokens: Array) -> Array:
+    def by_rows(table: Array, tokens: Array) -> Array:
         rows = split.gather(tokens) - split.first_row(table)
-        # Cast after the look-up, so that a frequent token's gradient adds up in the table's precision.
-        found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return split.sum_to_owners(found.astype(dtype))
+        return split.sum_to_owners(_take(len(table), table, rows).astype(dtype))
 
+    def with_columns(table: Array, tokens: Array) -> Array:
+        """Each shard trades its rows for a few columns of all its sharers' rows, so no token needs a row of zeros."""
+        trade = partial(jax.lax.all_to_all, axis_name=split.shared_axes, tiled=True)
+        first_row = jax.lax.pmin(split.first_row(table), split.shared_axes)
+        table = trade(table, split_axis=1, concat_axis=0)
+        found = trade(_take(len(table), table, split.gather(tokens) - first_row), split_axis=0, concat_axis=2)
+        return jax.lax.psum(found, split.unshared_axes)
+
+    # A table that travels does so in the computation's precision.
+    if by_columns or split.vocab_axes != layout.mesh_axes(("vocab", "embed"), table.shape)[0]:
+        table = layout.constrain(table.astype(dtype), "vocab", "embed")
+    # The sharers' rows are one run only if their axes are the last that split the table.
+    on_shard = (
+        with_columns if by_columns and split.vocab_axes[-len(split.shared_axes) :] == split.shared_axes else by_rows
+    )
     return layout.per_shard(on_shard, (split.table, split.tokens), split.tokens)(table, tokens)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _take(count: int, table: Array, rows: Array) -> Array:
+    """Zeros for rows that the table lacks."""
+    return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _add_to_rows(count: int, rows: Array, gradient: Array) -> tuple[Array, None]:
+    # In float32, or a frequent token's sum would stop growing.
+    sums = jnp.zeros((count, gradient.shape[-1]), jnp.float32)
+    sums = sums.at[rows].add(gradient.astype(jnp.float32), mode="drop", wrap_negative_indices=False)
+    return sums.astype(gradient.dtype), None
+
+
+_take.defvjp(lambda count, table, rows: (_take(count, table, rows), rows), _add_to_rows)
 
 
 def logits_of(shape: ModelShape, hidden: Array, table: Array, first_row: Array | int = 0) -> Array:
@@ -116,12 +155,14 @@ def _loss_and_gradients(
         zeros = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32)
         (loss, d_table), d_hidden = jax.lax.scan(on_chunk, zeros, chunks)
         d_hidden = d_hidden.reshape(-1, hidden.shape[-1])[: targets.size].reshape(hidden.shape)
-        return split.sum_over_other_tokens(loss), d_hidden, split.sum_over_other_tokens(d_table)
+        return split.sum_over_other_tokens(loss), d_hidden, split.sum_over_other_tokens(d_table.astype(table.dtype))
 
     in_specs = (split.tokens, split.table, split.tokens, split.tokens)
     sharded = layout.per_shard(on_shard, in_specs, (P(), split.tokens, split.table))
     loss, d_hidden, d_table = sharded(hidden, table.astype(hidden.dtype), targets, weights)
-    return loss, (d_hidden, layout.constrain(d_table.astype(table.dtype), "vocab", "embed"))
+    # Or the whole table's gradient may wait, unreduced, until the backward pass is over.
+    d_hidden, d_table = jax.lax.optimization_barrier((d_hidden, layout.constrain(d_table, "vocab", "embed")))
+    return loss, (d_hidden, d_table.astype(table.dtype))
 
 
 def _scale_gradients(

@@ -15,4 +15,4 @@ class DecoderConfig:
     layout: Layout
     dtype: jnp.dtype
     lora: Lora | None = field(default=None, hash=False)
-    recompute: bool = True
+    remat: str = "full"  # a key of `KEPT`, or `none`

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from tpuctl.spec.tasks import KEPT
 from tpuctl_workloads.kernels import attention, vocabulary
 from tpuctl_workloads.models.block import Block
 from tpuctl_workloads.models.config import DecoderConfig
+from tpuctl_workloads.models.gathering import gathered, tapped
 from tpuctl_workloads.models.parts import Norm, weight
 from tpuctl_workloads.models.rope import rotations
 
@@ -31,29 +33,50 @@ class Decoder(nnx.Module):
         self.final_norm = Norm(config, shape.width)
         self.head = None if shape.tie_embeddings else table()
 
-    def __call__(self, tokens: Array, positions: Array, segments: Array) -> Array:
-        """The final hidden states of packed rows. Tokens see only earlier ones of their own segment."""
+    def __call__(self, tokens: Array, positions: Array, segments: Array, taps: dict[str, Array] | None = None) -> Array:
+        """The final hidden states of packed rows. Tokens see only earlier ones of their own segment.
+
+        `taps` take the gradients of the layers' matrices of the same names.
+        """
 
         def attend(_: None, __: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None) -> Any:
             return attention.attend(self.config.layout, self.config.shape, q, k, v, segments, window, sinks), None
 
-        return self.with_cache(tokens, positions, attend, None)[0]
+        return self.with_cache(tokens, positions, attend, None, taps)[0]
 
-    def with_cache[C](self, tokens: Array, positions: Array, attend: AttendInLayer[C], cache: C) -> tuple[Array, C]:
-        shape = self.config.shape
+    def with_cache[C](
+        self, tokens: Array, positions: Array, attend: AttendInLayer[C], cache: C, taps: dict[str, Array] | None = None
+    ) -> tuple[Array, C]:
+        shape, remat = self.config.shape, self.config.remat
         structure, stacked = nnx.split(self.layers)
         rotary = rotations(shape, positions) if shape.positions == "rotary" else None
 
-        def layer(carry: tuple[Array, C], inputs: tuple[Any, Array, Array]) -> tuple[tuple[Array, C], None]:
-            (x, cache), (weights, index, window) = carry, inputs
+        def layer(carry: tuple[Array, C], inputs: tuple[Any, Any, Array, Array]) -> tuple[tuple[Array, C], None]:
+            (x, cache), (weights, layer_taps, index, window) = carry, inputs
+            if layer_taps is not None:
+                weights = nnx.map_state(partial(self._for_training, layer_taps, index), weights)
             rotation = rotary and jax.tree.map(partial(jnp.where, window == 0), *rotary)
             return nnx.merge(structure, weights)(x, rotation, partial(attend, cache, index, window)), None
 
+        policy = jax.checkpoint_policies.save_only_these_names(*KEPT.get(remat, ()))
         # A scan already keeps XLA from merging the recomputation with the forward pass.
-        body = jax.checkpoint(layer, prevent_cse=False) if self.config.recompute else layer
-        per_layer = (stacked, jnp.arange(shape.layers), jnp.array(shape.layer_windows))
+        body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if remat in KEPT else layer
+        per_layer = (stacked, taps, jnp.arange(shape.layers), jnp.array(shape.layer_windows))
         (x, cache), _ = jax.lax.scan(body, (self._embed(tokens, positions), cache), per_layer)
         return self.final_norm(x), cache
+
+    def _for_training(self, taps: dict[str, Array], index: Array, path: tuple[Any, ...], variable: Any) -> Any:
+        if variable.kind != "matrix":
+            return variable
+        value, tap = variable.get_value(), taps.get(".".join(("layers", *path)))
+        if value.dtype != self.config.dtype:
+            # A factor of 1 that the compiler cannot foresee, or it would cast all layers at once and keep that copy.
+            value *= jnp.minimum(index + 1, 1)
+        value = value.astype(self.config.dtype) if tap is None else tapped(value, tap)
+        # Without recomputation, every layer's gathered weights would be kept.
+        return variable.replace(
+            gathered(self.config.layout, value, variable.axes[1:]) if self.config.remat in KEPT else value
+        )
 
     @jax.named_scope("head")
     def logits(self, hidden: Array) -> Array:

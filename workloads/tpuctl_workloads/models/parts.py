@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-from tpuctl_workloads.layout import Axes
+from tpuctl.spec.sharding import Axes
+from tpuctl_workloads.kernels.products import project
 from tpuctl_workloads.models.config import DecoderConfig
 
 # `matrix` and `lora_*` weights decay and may rest in bfloat16; `zeros` and `ones` are norms, biases and sinks.
@@ -42,7 +44,7 @@ class Projection(nnx.Module):
     """Between the residual stream and `features`, which the tensor axis splits; with its adapter, if it has one."""
 
     def __init__(self, config: DecoderConfig, name: str, features: int, *, bias: bool, to_stream: bool = False) -> None:
-        self.layout, self.to_stream = config.layout, to_stream
+        self.layout, self.name, self.to_stream = config.layout, name, to_stream
         layers = config.shape.layers
         ends = [(config.shape.width, "embed"), (features, "features")]
         (inputs, in_axis), (outputs, out_axis) = reversed(ends) if to_stream else ends
@@ -54,11 +56,11 @@ class Projection(nnx.Module):
         self.lora_b = weight((lora.rank, outputs), (None, out_axis), "lora_b", layers) if lora else None
 
     def __call__(self, x: Array) -> Array:
-        y = x @ self.kernel[...].astype(x.dtype)
+        y = project(self.layout, x, self.kernel[...].astype(x.dtype))
         if self.lora_a is not None and self.lora_b is not None:
             low_rank = self.layout.constrain(x @ self.lora_a[...].astype(x.dtype), "batch", "length", None)
             y += low_rank @ (self.lora_b[...] * self.lora_scale).astype(x.dtype)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         axes = ("resting_length", None) if self.to_stream else ("length", "features")
-        return self.layout.constrain(y, "batch", *axes)
+        return checkpoint_name(self.layout.constrain(y, "batch", *axes), self.name)

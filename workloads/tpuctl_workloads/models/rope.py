@@ -15,8 +15,9 @@ class Rotation(NamedTuple):
     sin: Array
 
     def apply(self, x: Array) -> Array:
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin], axis=-1)
+        # On whole heads: a TPU pads half a head to the same size as a whole one.
+        cos, sin = jnp.concatenate([self.cos, self.cos], -1), jnp.concatenate([-self.sin, self.sin], -1)
+        return x * cos + jnp.roll(x, x.shape[-1] // 2, axis=-1) * sin
 
 
 def rotations(shape: ModelShape, positions: Array) -> tuple[Rotation, Rotation]:

@@ -36,7 +36,5 @@ class Job:
 def blueprint_of(recipe: Recipe, shape: ModelShape, layout: Layout) -> Blueprint:
     assert recipe.model
     train = recipe.train
-    recompute = bool(train and train.remat != "none")
-    return Blueprint(
-        DecoderConfig(shape, layout, jnp.dtype(recipe.model.dtype), train.lora if train else None, recompute)
-    )
+    remat = "none" if not train else "full" if train.remat == "auto" else train.remat
+    return Blueprint(DecoderConfig(shape, layout, jnp.dtype(recipe.model.dtype), train.lora if train else None, remat))

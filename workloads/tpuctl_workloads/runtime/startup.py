@@ -1,6 +1,7 @@
 """Joining the other hosts, and making sure of the devices."""
 
 import logging
+import os
 import resource
 import sys
 
@@ -10,6 +11,8 @@ from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import TpuctlError
 from tpuctl.spec.host import Host
 from tpuctl.spec.slices import Slice
+from tpuctl.spec.tuning import LIBTPU_ARGS, libtpu_arguments
+from tpuctl_workloads.layout import DEVICE_KINDS
 from tpuctl_workloads.runtime.failures import WrongDevicesError
 
 log = logging.getLogger(__name__)
@@ -17,17 +20,13 @@ log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 # JAX's own deadlines come later than the supervisors', which can name the host at fault.
 _AFTER_THE_WATCHDOG_SECONDS = 60
-_DEVICE_KINDS = {
-    "v4": ("TPU v4",),
-    "v5e": ("TPU v5 lite", "TPU v5e"),
-    "v5p": ("TPU v5", "TPU v5p"),
-    "v6e": ("TPU v6 lite", "TPU v6e"),
-}
 # The chips are there but still held, as they can be just after an earlier pod.
 _STILL_HELD = ("already in use", "iommu group", "resource busy")
 
 
 def start_jax(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
+    if slice_.generation:
+        os.environ[LIBTPU_ARGS] = libtpu_arguments(slice_.generation.name, os.environ.get(LIBTPU_ARGS, ""))
     if host.hosts > 1:
         _join(slice_, host, deadlines)
     try:
@@ -56,7 +55,7 @@ def start_jax(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
 
 
 def check_devices(slice_: Slice, kind: str, count: int, local_count: int) -> None:
-    right_kind = not slice_.generation or kind in _DEVICE_KINDS[slice_.generation.name]
+    right_kind = not slice_.generation or kind in DEVICE_KINDS[slice_.generation.name]
     if not right_kind or (count, local_count) != (slice_.total_chips, slice_.chips_per_host):
         message = (
             f"The recipe names {slice_}: {slice_.total_chips} chips, {slice_.chips_per_host} a host. "

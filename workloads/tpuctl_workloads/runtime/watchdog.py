@@ -9,7 +9,7 @@ from tpuctl.store.records import Failure, Heartbeat, Stall
 _SLOW_STEP_FACTOR = 10
 # A program that uses this share of a core is at work.
 _BUSY = 0.1
-_FRAMES_SHOWN = 6
+_FRAMES_SHOWN = 3
 
 
 class Watchdog:
@@ -53,7 +53,7 @@ class Watchdog:
 
     def _allowed_seconds(self) -> float:
         pulse, deadlines = self._pulse, self._deadlines
-        if self.is_frozen or pulse.is_compiling:
+        if self.is_frozen:
             return deadlines.step
         if pulse.phase in ("saving", "profiling"):
             return deadlines.save
@@ -75,7 +75,7 @@ def hang_failure(stalls: Mapping[int, Stall], hosts: int) -> Failure:
         exit_code=1,
         kind=causes.HUNG,
         message=f"Host {host} hung while {where}: {finding}." if finding else f"All hosts hung while {where}.",
-        fix="Each host that could answer has its stacks at the end of its log. If the same node hangs again, replace it; "
+        fix="The stacks are at the end of each log. If the same node hangs again, replace it; "
         f"if the work was only slow, raise `cluster.deadlines.{deadline}`.",
         evidence=(f"{len(stalls)} of {hosts} hosts reported that they stood still.", *frames),
     )
@@ -98,5 +98,7 @@ def _at_fault(stalls: Mapping[int, Stall], hosts: int) -> tuple[int, str | None]
 
 
 def _main_thread(stacks: str) -> list[str]:
-    """Its innermost frames. faulthandler writes the main thread last."""
-    return [line.strip() for line in stacks.strip().rpartition("\n\n")[2].splitlines()[1 : _FRAMES_SHOWN + 1]]
+    """Its innermost frames, then the innermost that are ours. faulthandler writes the main thread last."""
+    frames = [line.strip() for line in stacks.strip().rpartition("\n\n")[2].splitlines()[1:]]
+    ours = [frame for frame in frames[_FRAMES_SHOWN:] if "tpuctl_workloads" in frame]
+    return frames[:_FRAMES_SHOWN] + ours[:_FRAMES_SHOWN]

@@ -72,6 +72,8 @@ class Trainer:
             if self._job.compilations.cache_hits > hits
             else "Compiled the training step"
         )
+        if self._train.checkpoint.enabled:  # A save after SIGTERM has no time to compile.
+            self._is_finite = is_finite.lower(self._step.abstract_state).compile()
         log.info("%s in %.1f s.", how, time.perf_counter() - started)
         return compiled
 
@@ -98,6 +100,8 @@ class Trainer:
         eval_every = job.recipe.eval and job.recipe.eval.every
         job.reporter.start_training(first)
         with self._batches.prefetched() as batches, Profiler(job, watcher.drain) as profiler:
+            if train.checkpoint.enabled:
+                self._batches.position(batches)  # This too is compiled now, and not after SIGTERM.
             try:
                 if self._owes_evaluation and first <= train.steps:
                     self._evaluate(state.params | frozen, first - 1)
@@ -151,7 +155,7 @@ class Trainer:
         job, lora = self._job, self._train.lora
         job.reporter.phase("saving")
         # An update can overflow although the loss before it was finite.
-        if not is_finite(state):
+        if not self._is_finite(state):
             raise NotFiniteError(step, "its update overflowed the weights or the optimizer's state")
         if job.host.index == 0 and job.folder.is_superseded(job.host.resume):
             raise SupersededError(job.folder.url)

@@ -11,7 +11,7 @@ from jax import Array
 from tpuctl.spec.tasks import Train
 from tpuctl_workloads.data.batches import BatchShape
 from tpuctl_workloads.data.lanes import Batch
-from tpuctl_workloads.models.blueprint import Blueprint, Params, shardings_of
+from tpuctl_workloads.models.blueprint import FLOAT32, Blueprint, Params, shardings_of
 from tpuctl_workloads.train.optimizer import transformation
 
 
@@ -27,9 +27,9 @@ class StepMetrics(NamedTuple):
     tokens: Array  # all but padding; none means that the data has ended
 
 
-def _loss_sum(blueprint: Blueprint, params: Params, rows: Batch) -> Array:
+def _loss_sum(blueprint: Blueprint, params: Params, rows: Batch, taps: Params | None = None) -> Array:
     decoder = blueprint.bind(params)
-    return decoder.loss_sum(decoder(rows.tokens, rows.positions, rows.segments), rows.targets, rows.weights)
+    return decoder.loss_sum(decoder(rows.tokens, rows.positions, rows.segments, taps), rows.targets, rows.weights)
 
 
 def _token_counts(batch: Batch) -> tuple[Array, Array]:
@@ -39,7 +39,20 @@ def _token_counts(batch: Batch) -> tuple[Array, Array]:
 def loss_and_gradients(blueprint: Blueprint, params: Params, frozen: Params, batch: Batch) -> tuple[Array, Params]:
     """Summed over every counted token of every micro-batch and shard, and divided once by their number."""
     counted = jnp.maximum(_token_counts(batch)[0], 1)
-    of_rows = jax.value_and_grad(lambda params, rows: _loss_sum(blueprint, params | frozen, rows) / counted)
+    layer_matrices = [
+        name for name in params if blueprint.specs[name].is_stacked and blueprint.specs[name].kind == "matrix"
+    ]
+
+    def of_rows(params: Params, rows: Batch) -> tuple[Array, Params]:
+        def loss_of(direct: Params, taps: Params) -> Array:
+            return _loss_sum(blueprint, params | direct | frozen, rows, taps) / counted
+
+        taps = {name: jnp.zeros(params[name].shape, blueprint.config.dtype) for name in layer_matrices}
+        direct = {name: value for name, value in params.items() if name not in taps}
+        loss, (of_direct, of_taps) = jax.value_and_grad(loss_of, (0, 1))(direct, taps)
+        return loss, of_direct | {name: gradient.astype(FLOAT32) for name, gradient in resting_taps(of_taps).items()}
+
+    resting_taps = partial(jax.lax.with_sharding_constraint, shardings=shardings_of(blueprint.abstract(layer_matrices)))
     resting = partial(jax.lax.with_sharding_constraint, shardings=shardings_of(blueprint.abstract(params)))
     if len(batch.tokens) == 1:
         loss, gradients = of_rows(params, Batch(*(array[0] for array in batch)))

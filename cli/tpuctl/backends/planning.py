@@ -1,0 +1,80 @@
+"""Planning a recipe, with what has to be looked up for it: the weights' shape, and the compiler's word."""
+
+import logging
+import shlex
+
+from tpuctl.plan.advice import ranked_slices
+from tpuctl.plan.estimate import Estimate
+from tpuctl.plan.report import Plan, Prices, option_of, plan_of
+from tpuctl.plan.search import with_choices_made
+from tpuctl.spec.checks import find_problems
+from tpuctl.spec.errors import InputError, RecipeError, TpuctlError
+from tpuctl.spec.mesh import describe_mesh
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.resolution import resolved
+from tpuctl.spec.settings import Settings
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import GIB
+
+log = logging.getLogger(__name__)
+
+
+def shape_of(recipe: Recipe, settings: Settings) -> ModelShape:
+    """The preset's, where there is one, so that planning needs no network."""
+    if recipe.command or not recipe.model:
+        raise InputError("The recipe runs your own command, whose memory and time cannot be known.", "Launch it.")
+    if shape := recipe.model.shape():
+        return shape
+    from tpuctl.backends.preflight import with_checkpoint_found
+    from tpuctl.store.model_source import resolve_model
+    from tpuctl.store.output import Output
+
+    shape = resolve_model(with_checkpoint_found(recipe.model, Output(settings.runs_location))).shape
+    if problems := find_problems(recipe, of_weights=shape):
+        raise RecipeError(*problems)
+    return shape
+
+
+def make_plan(recipe: Recipe, settings: Settings, prices: Prices, *, compiles: bool, ranks: bool) -> Plan:
+    shape = shape_of(recipe, settings)
+    exact = resolved(with_choices_made(recipe, shape), settings.chips_per_host)
+    compiled = None
+    if compiles:
+        from tpuctl.backends.compiling import compiled_steps
+
+        compiled = compiled_steps(exact, shape)
+    plan = plan_of(recipe, Estimate.of(exact, shape), prices, compiled)
+    if ranks:
+        options = [option_of(change, prices) for change in ranked_slices(recipe, shape)]
+        plan.slices = sorted(options, key=lambda o: (o.cost is None, o.cost or 0, o.chip_hours or 0))
+    return plan
+
+
+def planned_for_launch(recipe: Recipe, settings: Settings, *, force: bool) -> Recipe:
+    """With the choices made that it leaves to `auto`. Raises if it clearly cannot fit."""
+    if recipe.command:
+        return recipe
+    try:
+        shape = shape_of(recipe, settings)
+    except TpuctlError as error:  # The pods may be able to see weights that this machine cannot.
+        log.warning("The run cannot be planned from here. %s", error.message)
+        return recipe
+    chosen = with_choices_made(recipe, shape)
+    if not recipe.slice.resolve().generation:
+        return chosen
+    plan = plan_of(recipe, Estimate.of(chosen, shape), {})
+    needs = f"about {plan.hbm_bytes / GIB:.1f} GiB a chip, of {(plan.hbm_limit_bytes or 0) / GIB:.1f}"
+    if not (plan.fits or plan.is_close or force):
+        fixes = [f"{change.what}: {as_flags(change.set)}" for change in plan.changes]
+        raise InputError(
+            f"It cannot fit {plan.slice}: it needs {needs}.", "\n  ".join([*fixes, "or try anyway: --force"])
+        )
+    settings_chosen = [describe_mesh(plan.parallelism) or "one chip", *([f"remat {plan.remat}"] if plan.remat else [])]
+    log.info("Planned: %s; %s.", ", ".join(settings_chosen), needs)
+    for warning in plan.warnings + ["It may not fit; `tpuctl plan --compile` can tell."] * (not plan.fits):
+        log.warning("%s", warning)
+    return chosen
+
+
+def as_flags(settings: list[str]) -> str:
+    return " ".join(f"--set {shlex.quote(setting)}" for setting in settings)

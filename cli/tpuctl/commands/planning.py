@@ -1,0 +1,150 @@
+"""plan"""
+
+import math
+import sys
+
+import click
+
+from tpuctl.backends.planning import as_flags, make_plan
+from tpuctl.commands.options import json_option, output_option, recipe_argument, set_option
+from tpuctl.commands.printing import duration, magnitude, number, print_facts, print_json, print_table, size
+from tpuctl.plan.memory import PARTS
+from tpuctl.plan.report import Option, Plan, TaskPlan
+from tpuctl.spec.errors import InputError, listed
+from tpuctl.spec.loading import load
+from tpuctl.spec.mesh import describe_mesh
+from tpuctl.spec.settings import load_settings
+from tpuctl.spec.slices import GENERATIONS, GIB
+
+_STEPS = {"train": "a step", "eval": "a batch", "decode": "a token"}
+_BOUNDS = {"hbm": "HBM bandwidth", "ici": "the links between chips (ICI)", "network": "the network between slices"}
+
+
+@click.command()
+@recipe_argument
+@set_option
+@click.option("--compile", "compiles", is_flag=True, help="Ask the real TPU compiler; it needs no TPU.")
+@click.option("--slices", "ranks", is_flag=True, help="Rank the slices that the recipe fits, the cheapest first.")
+@click.option("--price", "prices", multiple=True, metavar="[GENERATION=]AMOUNT", help="Of a chip-hour. Repeatable.")
+@output_option
+@json_option
+def plan(
+    source: str, changes: tuple[str, ...], prices: tuple[str, ...], output: str | None, as_json: bool, **asked: bool
+) -> None:
+    """Say whether a recipe fits its slice, and how long it should take.
+
+    It exits with 1 if the recipe does not fit.
+    """
+    found = make_plan(load(source, changes), load_settings(output=output), dict(map(_price, prices)), **asked)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    elif asked["ranks"]:
+        _print_slices(found.slices)
+    else:
+        _print_plan(found)
+    sys.exit(0 if (found.slices if asked["ranks"] else found.fits) else 1)
+
+
+def _price(text: str) -> tuple[str, float]:
+    generation, _, amount = text.lower().rpartition("=")
+    try:
+        if generation in ("", *GENERATIONS) and 0 <= float(amount.removeprefix("$")) < math.inf:
+            return generation, float(amount.removeprefix("$"))
+    except ValueError:
+        pass
+    raise InputError(f"`--price {text}` is not a price.", f"Write 1.20, or v5e=1.20 for one of {listed(GENERATIONS)}.")
+
+
+def _gib(count: int | None) -> str:
+    return f"{count / GIB:.2f}" if count else "-"
+
+
+def _print_plan(found: Plan) -> None:
+    settings = [describe_mesh(found.parallelism) or "one chip", *([f"remat {found.remat}"] if found.remat else [])]
+    click.echo(f"{magnitude(found.parameters)} parameters on {found.slice}: {', '.join(settings)}\n")
+    rows = [[part.replace("kv_", "KV "), *(_gib(t.memory[part]) for t in found.tasks.values())] for part in PARTS]
+    rows.append(["estimate", *(_gib(sum(task.memory.values())) for task in found.tasks.values())])
+    if found.compiled:
+        rows.append(["compiler", *(_gib(task.hbm_bytes) for task in found.tasks.values())])
+    print_table(["peak GiB a chip", *found.tasks], rows)
+    click.echo(f"\n{_verdict(found)}")
+    for change in found.changes:
+        speed = f", about {duration(change.seconds)}" if change.seconds else ""
+        click.echo(f"  {change.what}: {as_flags(change.set)}  ({_gib(change.hbm_bytes)} GiB{speed})")
+    if found.compiled:
+        _print_compiled(found)
+    if found.seconds:
+        click.echo("\nEstimated time, without start-up, compiling and saves:")
+        cost = "" if found.cost is None else f", costing {found.cost:,.2f}"
+        total = f"{duration(found.seconds)}, {found.chip_hours:.3g} chip-hours{cost}"
+        print_facts({name: _speed(name, task) for name, task in found.tasks.items()} | {"in all": total})
+    for warning in found.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+
+
+def _verdict(found: Plan) -> str:
+    if not found.hbm_limit_bytes:
+        return "A limit and a speed are known only for TPUs: add --set slice=v5e-8, say."
+    share = f"{_gib(found.hbm_bytes)} of {_gib(found.hbm_limit_bytes)} GiB a chip"
+    if found.fits:
+        return f"It fits, by the {found.source}: {share}."
+    if found.is_close:
+        return f"It is too close to call: {share}. --compile can tell" + (
+            ". These would fit:" if found.changes else "."
+        )
+    needs = f"it needs {share}" if found.hbm_bytes > found.hbm_limit_bytes else "it runs out of memory"
+    return f"It does not fit, by the {found.source}: {needs}." + " Each of these would:" * bool(found.changes)
+
+
+def _speed(name: str, task: TaskPlan) -> str:
+    mfu = f", MFU {task.mfu:.0%}" if task.mfu else ""
+    bound = _BOUNDS.get(task.bound or "", task.bound)
+    step = f"{duration(task.step_seconds or 0)} {_STEPS[name]}"
+    return f"{step}, {task.tokens_per_second:,.0f} tokens/s{mfu}; bound by {bound}"
+
+
+def _print_compiled(found: Plan) -> None:
+    rows = [
+        [
+            step,
+            _gib(of["temporary_bytes"]),
+            f"{of['flops'] / 1e12:.3g}",
+            size(of["collective_bytes"]),
+            _kinds(of["collectives"]),
+        ]
+        for step, of in found.compiled.items()
+        if "error" not in of
+    ]
+    if rows:
+        click.echo()
+        print_table(["compiled, a chip", "temporary GiB", "TFLOPs", "sends", "in"], rows)
+    for step, figures in found.compiled.items():
+        if "error" in figures:
+            click.echo(f"\nOf the {step} step the compiler says: {figures['error']['message']}")
+
+
+def _kinds(collectives: dict[str, int]) -> str:
+    return ", ".join(sorted(collectives, key=lambda kind: -collectives[kind])) or "-"
+
+
+def _print_slices(options: list[Option]) -> None:
+    if not options:
+        click.echo("It fits no single slice. Shorten the sequence, or train an adapter.", err=True)
+        return
+    rows = (
+        [
+            option.what,
+            duration(option.seconds or 0),
+            number(option.chip_hours, ".3g"),
+            number(option.cost, ",.2f"),
+            _gib(option.hbm_bytes),
+            describe_mesh(option.parallelism) or None,
+            option.remat,
+            as_flags(option.set),
+        ]
+        for option in options
+    )
+    print_table(["slice", "time", "chip-hours", "cost", "GiB", "mesh", "remat", "to use it"], rows)
+    click.echo(
+        "All are estimates. Chips of different generations compare only with --price v5e=… --price v6e=…", err=True
+    )

@@ -1,0 +1,135 @@
+"""A rehearsal on this machine: a shrunk model with the real tokenizer and data, every task, and one restart."""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tpuctl.backends.launching import start_run
+from tpuctl.backends.planning import planned_for_launch, shape_of
+from tpuctl.backends.preflight import check_files, with_checkpoint_found
+from tpuctl.insight.run import Run
+from tpuctl.insight.status import Status
+from tpuctl.plan.shrinking import shrunk
+from tpuctl.spec import causes
+from tpuctl.spec.errors import Key, Problem, dotted, listed
+from tpuctl.spec.locations import BYTES, SYNTHETIC
+from tpuctl.spec.mesh import describe_mesh
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.settings import Settings
+from tpuctl.store.model_files import HubUnavailable, ModelFiles
+from tpuctl.store.model_source import resolve_model
+from tpuctl.store.output import Output
+
+log = logging.getLogger(__name__)
+
+_UNTIL_STOPPED = 10**6
+_COMMAND_SECONDS = 45
+
+
+class Rehearsal(BaseModel):
+    passed: bool
+    seconds: float
+    checked: list[str]
+    not_checked: list[str]
+    status: Status  # its folder is kept only if it failed
+
+
+def rehearsal_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
+    """As for a launch on a cluster: what this machine may not read is no mistake."""
+    return check_files(recipe, broken, Output(settings.runs_location), remote=not broken, runs_elsewhere=True)
+
+
+def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status], *, force: bool = False) -> Rehearsal:
+    started, not_checked = time.monotonic(), list[str]()
+    small = _small_recipe(planned_for_launch(recipe, settings, force=force), settings, not_checked)
+    slice_ = small.slice.resolve()
+    mesh = describe_mesh({"slices": slice_.count, **small.parallelism.resolve(slice_)}) or "one device"
+    checked = [f"{mesh}, in {slice_.total_hosts} process{'es' * (slice_.total_hosts > 1)}"]
+    log.info("Rehearsing on %s.", checked[0])
+    scratch = Path(tempfile.mkdtemp(prefix="tpuctl-rehearsal-"))
+    here = settings.model_copy(update={"output": str(scratch), "on": "local"})
+    run: Run | None = None
+    try:
+        run = Run(start_run(_until_stopped(small), "rehearsal", here, files_checked=True))
+        if small.train and _stop_after_a_step(run):
+            run.resume(_remaining_tasks(recipe, run))
+            checked.append(
+                "a save on SIGTERM, and a restart from it" if small.train.checkpoint.enabled else "a restart"
+            )
+        status = follow(run)
+    except BaseException:
+        if run:
+            run.stop()
+        shutil.rmtree(scratch)
+        raise
+    passed = status.state == "succeeded" or status.kind == causes.TIME_LIMIT
+    if passed:
+        run.delete()
+        shutil.rmtree(scratch)
+        checked += _what_ran(small, status)
+    seconds = round(time.monotonic() - started, 1)
+    return Rehearsal(passed=passed, seconds=seconds, checked=checked * passed, not_checked=not_checked, status=status)
+
+
+def _small_recipe(recipe: Recipe, settings: Settings, not_checked: list[str]) -> Recipe:
+    changes: dict[Key, object] = {("secrets",): {n: ref for n, ref in recipe.secrets.items() if os.environ.get(n)}}
+    not_checked.append("the cluster, the image, the pods' secrets and their access to the bucket")
+    if recipe.command:
+        not_checked.append("your program on a TPU, and in its image")
+        return shrunk(recipe, None).edited(changes | {("cluster", "time_limit"): _COMMAND_SECONDS})
+    not_checked.append("memory, speed and the TPU's kernels (`tpuctl plan --compile`)")
+    not_checked.append("the weights' values, and data beyond the first rows")
+    assert recipe.model
+    tokenizer, template = recipe.model.tokenizer or BYTES, recipe.model.chat_template
+    unmounted = [
+        key for key, at in recipe.locations.items() if recipe.cluster.is_mounted(at) and not Path(at).parent.exists()
+    ]
+    try:
+        if not any(key[0] == "model" for key in unmounted):
+            source = resolve_model(with_checkpoint_found(recipe.model, Output(settings.runs_location)))
+            if source.tokenizer != BYTES and recipe.reads_text:
+                ModelFiles(source.tokenizer).tokenizer_file()
+            tokenizer, template = source.tokenizer, source.chat_template
+    except HubUnavailable as error:
+        tokenizer = BYTES
+        not_checked.append(f"the tokenizer, for which `bytes` stood in. {error.message}")
+    if unmounted:
+        not_checked.append(f"{listed(map(dotted, unmounted), 'and')}, which only the pods have mounted")
+        changes |= {key[:2]: SYNTHETIC for key in unmounted if key[0] != "model"}
+    changes |= {("model", "tokenizer"): tokenizer, ("model", "chat_template"): template}
+    return shrunk(recipe, shape_of(recipe, settings)).edited(changes)
+
+
+def _until_stopped(recipe: Recipe) -> Recipe:
+    return recipe.edited({("train", "steps"): _UNTIL_STOPPED, ("profile",): None}) if recipe.train else recipe
+
+
+def _stop_after_a_step(run: Run) -> bool:
+    while not (status := run.status()).has_ended and not status.step:
+        time.sleep(0.1)
+    return run.stop().state == "stopped"
+
+
+def _remaining_tasks(recipe: Recipe, run: Run) -> list[str]:
+    saved = max((row["step"] for row in run.checkpoints() if row["complete"]), default=0)
+    # With the end of the decay named, more steps draw no warning.
+    steps = [f"train.steps={saved + 2}", f"train.optimizer.decay_until={_UNTIL_STOPPED}"]
+    return steps + [f"profile={{start: {saved + 2}, steps: 1}}"] * bool(recipe.profile)
+
+
+def _what_ran(recipe: Recipe, status: Status) -> list[str]:
+    if recipe.command:
+        return [f"your command, for {_COMMAND_SECONDS} s" if status.kind == causes.TIME_LIMIT else "your command"]
+    tasks = [task for task in ("train", "profile", "eval", "decode") if getattr(recipe, task)]
+    inputs = [f"the tokenizer {recipe.model.tokenizer}"] if recipe.model and recipe.reads_text else []
+    return [
+        f"{listed(tasks, 'and')}, with a small model of the same kind",
+        *inputs,
+        *(c.path for c in recipe.corpora.values()),
+    ]

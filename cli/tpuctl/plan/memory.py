@@ -1,0 +1,181 @@
+"""A chip's memory at the fullest moment of each task, in bytes by part.
+
+Weights, optimizer, gradients, kept activations and the cache follow from the shapes exactly. What one layer has alive
+at once is the compiler's choice, and is counted here as it usually falls out.
+"""
+
+from tpuctl.plan.shards import Shards
+from tpuctl.spec.shapes import round_up
+from tpuctl.spec.sharding import HEADS, TPU_LANES, size_of
+from tpuctl.spec.tasks import KEPT, Optimizer, Train
+from tpuctl.spec.tuning import LOSS_CHUNK_TOKENS, looks_up_by_columns, prompt_bucket
+
+type Parts = dict[str, int]
+
+PARTS = ("weights", "optimizer", "gradients", "activations", "logits", "kv_cache")
+FLOAT32 = 4
+
+
+def train_memory(shards: Shards, train: Train, remat: str) -> Parts:
+    c, width = shards.value_bytes, shards.shape.width
+    tokens = shards.tokens(train.batch_size // train.accumulate, train.sequence_length)
+    use, learns = shards.table_use(tokens), not train.lora
+    stream = tokens * width * c
+    kept = shards.shape.layers * _kept_by_a_layer(shards, tokens, remat)
+    # The layers' gradients stay in the computation's precision; only a sum over micro-batches is in float32.
+    summed = FLOAT32 * _trained(shards) * (train.accumulate > 1)
+    of_layers = c * shards.layer_weights + FLOAT32 * shards.vectors if learns else FLOAT32 * shards.adapter
+    of_table = c * shards.table * learns
+    table_copy = c * use.rows * width if use.travels or (learns and c != FLOAT32) else 0
+    moments = [
+        {  # the loss
+            "gradients": summed + FLOAT32 * use.rows * width * learns,
+            "activations": kept + 3 * stream,
+            "logits": _logits(shards, tokens) + table_copy,
+        },
+        {  # a layer's backward pass
+            "gradients": summed + of_layers + of_table,
+            "activations": kept + _backward_work(shards, tokens, remat, learns),
+        },
+        {  # the embedding's gradient, and the update
+            "gradients": summed + of_layers + (of_table + FLOAT32 * use.rows * width) * learns,
+            "activations": max(_looked_up(shards, tokens), _update_work(shards, train.optimizer)),
+        },
+    ]
+    return resident_in_training(shards, train) | max(moments, key=lambda moment: sum(moment.values()))
+
+
+def resident_in_training(shards: Shards, train: Train) -> Parts:
+    trained, optimizer = _trained(shards), train.optimizer
+    matrices = shards.adapter or shards.layer_weights
+    momentum = trained * bool(optimizer.momentum)
+    state = {"adamw": 2 * trained, "muon": 2 * trained - matrices}.get(optimizer.name, momentum)
+    frozen = _for_inference(shards) if train.lora else 0
+    return {"weights": FLOAT32 * trained + frozen, "optimizer": FLOAT32 * (state + trained * bool(optimizer.lookahead))}
+
+
+def eval_memory(shards: Shards, rows: int, length: int, train: Train | None, *, while_training: bool) -> Parts:
+    c, tokens = shards.value_bytes, shards.tokens(rows, length)
+    resident = resident_in_training(shards, train) if train else {"weights": _for_inference(shards)}
+    resident["optimizer"] = resident.get("optimizer", 0) * while_training
+    use, is_cast = shards.table_use(tokens), bool(train and not train.lora and c != FLOAT32)
+    table_copy = c * use.rows * shards.shape.width * (use.travels or is_cast)
+    layers = {
+        "activations": max(
+            _forward_work(shards, tokens) + c * shards.layer_weights * is_cast, _looked_up(shards, tokens)
+        )
+    }
+    loss = {"activations": 2 * tokens * shards.shape.width * c, "logits": _logits(shards, tokens) + table_copy}
+    return resident | max(layers, loss, key=lambda moment: sum(moment.values()))
+
+
+def decode_memory(shards: Shards, rows: int, prompt_tokens: int, new_tokens: int) -> Parts:
+    """At the prefill, which has the whole cache and the prompts' activations."""
+    bucket = shards.length(prompt_bucket(prompt_tokens))
+    tokens, use = shards.tokens(rows, bucket), shards.table_use(shards.rows(rows))
+    return {
+        "weights": _for_inference(shards) + FLOAT32 * shards.adapter,
+        "activations": max(_forward_work(shards, tokens), _looked_up(shards, tokens)),
+        "logits": FLOAT32 * shards.rows(rows) * use.sharers * use.rows,
+        "kv_cache": cache_bytes(shards, rows, bucket + new_tokens),
+    }
+
+
+def cache_bytes(shards: Shards, rows: int, length: int) -> int:
+    shape = shards.shape
+    values = shape.layers * shards.rows(rows) * shards.kv_heads * shards.length(length) * shape.head_dim
+    return 2 * values * shards.value_bytes
+
+
+def _trained(shards: Shards) -> int:
+    return shards.adapter or shards.layer_weights + shards.tables + shards.vectors
+
+
+def _for_inference(shards: Shards) -> int:
+    return shards.value_bytes * (shards.layer_weights + shards.tables) + FLOAT32 * shards.vectors
+
+
+def _logits(shards: Shards, tokens: int) -> int:
+    use = shards.table_use(tokens)
+    return FLOAT32 * min(LOSS_CHUNK_TOKENS, tokens * use.sharers) * use.rows
+
+
+def _looked_up(shards: Shards, tokens: int) -> int:
+    use, width, c = shards.table_use(tokens), shards.shape.width, shards.value_bytes
+    gathered = tokens * use.sharers
+    if looks_up_by_columns(gathered, use.rows, width, use.sharers):
+        return round_up(width // use.sharers, TPU_LANES) * (gathered + use.rows * use.sharers) * (FLOAT32 + c)
+    return gathered * width * (FLOAT32 + c) + c * use.rows * width * use.travels
+
+
+def _features(shards: Shards, name: str) -> int:
+    """Of a projection's output, for each of a chip's tokens."""
+    size = shards.shape.width if name in ("out", "down") else shards.projections.get(name, 0)
+    return size // shards.mesh["tensor"] if name in shards.projections else 0
+
+
+def _attention_values(shards: Shards) -> tuple[int, int, int]:
+    """For each of a chip's tokens: its heads, and the values of its queries and of its keys as the kernel has them."""
+    shape, ways, sequence = shards.shape, size_of(shards.mesh, HEADS), shards.mesh["sequence"]
+    head = round_up(shape.head_dim, TPU_LANES) if shards.slice.generation else shape.head_dim
+    heads = shape.heads // ways * sequence
+    return heads, heads * head, shards.kv_heads * sequence * head
+
+
+def _expert_rows(shards: Shards, tokens: int) -> int:
+    """Every chip has room for all the choices of its expert axis, since no token is dropped."""
+    return tokens * shards.mesh["expert"] * shards.shape.experts_per_token
+
+
+def _kept_by_a_layer(shards: Shards, tokens: int, remat: str) -> int:
+    shape, c = shards.shape, shards.value_bytes
+    heads, queries, keys = _attention_values(shards)
+    resting, hidden = shape.width // shards.mesh["tensor"], shape.mlp_width // shards.mesh["tensor"]
+    if remat in KEPT:
+        # Nothing reads the MLP's output again unless a norm follows it.
+        names = [name for name in KEPT[remat] if name != "down" or shape.post_norms]
+        attended = (queries * c + heads * FLOAT32) * ("attended" in names)
+        return tokens * (c * (resting + sum(_features(shards, name) for name in names)) + attended)
+    norms = (2 + 2 * shape.post_norms) * resting * 2 * FLOAT32 + 2 * shape.width * c
+    attention = c * (3 * queries + 2 * keys) + 2 * FLOAT32 * (queries + keys) * shape.qk_norm
+    mlp = c * hidden * (6 if shape.activation == "silu" else 7) - c * hidden * (not shape.gated_mlp)
+    if shape.experts:
+        mlp = _expert_rows(shards, 1) * c * (3 * shape.width + 10 * hidden)
+    return tokens * (norms + attention + mlp) + c * shards.layer_weights // shape.layers
+
+
+def _backward_work(shards: Shards, tokens: int, remat: str, learns: bool) -> int:
+    shape, c = shards.shape, shards.value_bytes
+    heads, queries, keys = _attention_values(shards)
+    hidden = shape.mlp_width // shards.mesh["tensor"]
+    stream = c * shape.width * (2 + (2 + shape.post_norms) / shards.mesh["tensor"])
+    # The kernel keeps each head's softmax sums a whole lane wide.
+    recomputed = c * (2 * queries + 2 * keys) + FLOAT32 * TPU_LANES * heads
+    attention = recomputed + _rotation_work(shards)
+    mlp = c * hidden * (4 if shape.gated_mlp else 3)
+    if shape.experts:
+        mlp = _expert_rows(shards, 1) * c * (4 * shape.width + 4 * hidden)
+    weights = sum(shards.gathered_weights) + max(shards.gathered_weights) * learns * (3 if shape.experts else 1)
+    return round(tokens * (stream + recomputed + max(attention, mlp)) + c * weights)
+
+
+def _forward_work(shards: Shards, tokens: int) -> int:
+    shape, c = shards.shape, shards.value_bytes
+    _, queries, keys = _attention_values(shards)
+    hidden = shape.mlp_width // shards.mesh["tensor"]
+    mlp = _expert_rows(shards, 1) * (shape.width + 2 * hidden) if shape.experts else hidden * (1 + shape.gated_mlp)
+    attention = c * (2 * queries + 2 * keys) + _rotation_work(shards)
+    return tokens * (3 * c * shape.width + max(attention, c * mlp)) + c * max(shards.gathered_weights)
+
+
+def _rotation_work(shards: Shards) -> int:
+    """For each token: queries and keys are normalised and rotated in float32."""
+    _, queries, keys = _attention_values(shards)
+    return FLOAT32 * (queries + keys) * ((shards.shape.positions == "rotary") * 2 + shards.shape.qk_norm)
+
+
+def _update_work(shards: Shards, optimizer: Optimizer) -> int:
+    """These two have a few float32 copies of the largest stack of matrices."""
+    share = max(shards.gathered_weights) / sum(shards.gathered_weights)
+    copies = {"muon": 3, "adafactor": 2}.get(optimizer.name, 0)
+    return round(copies * FLOAT32 * (shards.adapter or shards.layer_weights) * share)

@@ -1,0 +1,73 @@
+"""The fastest mesh and recomputation that fit, where the recipe leaves them to `auto`."""
+
+import math
+from collections.abc import Iterator
+
+from tpuctl.plan.estimate import Estimate, shards_of
+from tpuctl.spec.errors import Key
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import GIB, Slice, divisors
+from tpuctl.spec.tasks import KEPT
+
+# `none` is left out on a TPU: it only adds traffic to memory, beside `elementwise`.
+_LEAST_FIRST = tuple(KEPT)
+_LARGEST_TENSOR_AXIS = 16
+# Less recomputation is tried on so many of the meshes that are fastest without it.
+_MESHES_REFINED = 24
+# A mesh other than plain fsdp must promise this much for each further axis, since the estimate is no finer.
+_GAIN_FOR_AN_AXIS = 1.02
+# The temporaries that `auto` allows all of a CPU run's emulated devices.
+_CPU_BUDGET = 2 * GIB
+
+
+def with_choices_made(recipe: Recipe, shape: ModelShape | None) -> Recipe:
+    """Without the model's shape, `auto` stays, and the workload takes fsdp and full recomputation."""
+    chooses_remat = recipe.train is not None and recipe.train.remat == "auto"
+    if recipe.command or not shape or not (chooses_remat or recipe.parallelism.auto):
+        return recipe
+    best = best_estimate(recipe, shape)
+    changes: dict[Key, object] = {("parallelism",): dict(best.shards.axes)} if recipe.parallelism.auto else {}
+    return recipe.edited(changes | ({("train", "remat"): best.remat} if chooses_remat else {}))
+
+
+def best_estimate(recipe: Recipe, shape: ModelShape) -> Estimate:
+    """If nothing fits, the one that needs the least memory."""
+    slice_, remat = recipe.slice.resolve(), recipe.train.remat if recipe.train else "none"
+    searches = recipe.parallelism.auto and slice_.generation
+    meshes = _meshes(shape, slice_) if searches else [recipe.parallelism.resolve(slice_)]
+    leanest = [
+        Estimate(recipe, shards_of(recipe, shape, slice_, axes), "full" if remat == "auto" else remat)
+        for axes in meshes
+    ]
+    if not (fitting := [estimate for estimate in leanest if estimate.fits]):
+        return min(leanest, key=lambda estimate: estimate.hbm_bytes)
+    fitting = sorted(fitting, key=_weighted_seconds)[:_MESHES_REFINED]
+    return min(map(_with_least_recomputation, fitting) if remat == "auto" else fitting, key=_weighted_seconds)
+
+
+def _with_least_recomputation(full: Estimate) -> Estimate:
+    slice_ = full.shards.slice
+    if slice_.platform == "gpu":
+        return full  # Its memory is not known here.
+    for remat in _LEAST_FIRST:
+        estimate = Estimate(full.recipe, full.shards, remat)
+        is_modest = estimate.memory["train"]["activations"] * slice_.total_chips <= _CPU_BUDGET
+        if estimate.fits if slice_.generation else is_modest:
+            return estimate
+    return full
+
+
+def _weighted_seconds(estimate: Estimate) -> float:
+    other_axes = sum(size > 1 for axis, size in estimate.shards.axes.items() if axis != "fsdp")
+    return estimate.seconds * _GAIN_FOR_AN_AXIS**other_axes
+
+
+def _meshes(shape: ModelShape, slice_: Slice) -> Iterator[dict[str, int]]:
+    chips = slice_.chips
+    for tensor in (size for size in divisors(math.gcd(shape.heads, chips)) if size <= _LARGEST_TENSOR_AXIS):
+        for sequence in divisors(math.gcd(shape.heads // tensor, chips // tensor)):
+            for expert in divisors(math.gcd(shape.experts or 1, chips // tensor // sequence)):
+                rest = chips // tensor // sequence // expert
+                for data in divisors(rest):
+                    yield {"data": data, "fsdp": rest // data, "expert": expert, "sequence": sequence, "tensor": tensor}

@@ -1,0 +1,72 @@
+"""A recipe made small enough to run on this machine, with as much of its structure as can be kept."""
+
+import math
+from typing import Any
+
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+
+_MOST_DEVICES = 8
+_MOST_ROWS, _LONGEST, _NEW_TOKENS, _PROMPTS = 8, 64, 4, 16
+
+
+def folded(mesh: dict[str, int]) -> dict[str, int]:
+    """The largest axis is divided until few devices are left, so every axis in use stays so for as long as it can."""
+    mesh = dict(mesh)
+    while math.prod(mesh.values()) > _MOST_DEVICES:
+        axis = max(mesh, key=mesh.__getitem__)
+        mesh[axis] //= next(factor for factor in range(2, mesh[axis] + 1) if mesh[axis] % factor == 0)
+    return mesh
+
+
+def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
+    """`recipe` leaves nothing to `auto`. The weights become random; the tokenizer is the caller's to name."""
+    slice_ = recipe.slice.resolve()
+    mesh = folded({"slices": slice_.count, **recipe.parallelism.resolve(slice_)})
+    slices = mesh.pop("slices")
+    chips = math.prod(mesh.values())
+    per_host = chips // 2 if slices == 1 and chips % 2 == 0 else chips
+    data: dict[str, Any] = recipe.as_data() | {"cluster": {"restarts": 0}, "image": None, "parallelism": mesh}
+    data["slice"] = {"type": f"cpu-{chips}", "count": slices, "chips_per_host": per_host}
+    if shape:
+        data["model"] |= {"weights": None, **_small_model(recipe, shape, mesh)}
+    if train := recipe.train:
+        accumulate = min(train.accumulate, 2)
+        rows = min(train.batch_size // train.accumulate, _MOST_ROWS // accumulate)
+        data["train"] |= {"accumulate": accumulate, "batch_size": rows * accumulate}
+        data["train"]["sequence_length"] = min(train.sequence_length, _LONGEST)
+    if recipe.eval:
+        rows, length = recipe.eval_batch
+        data["eval"] |= {
+            "every": None,
+            "steps": 2,
+            "batch_size": min(rows, _MOST_ROWS),
+            "sequence_length": min(length, _LONGEST),
+        }
+    if decode := recipe.decode:
+        longest = sorted(decode.prompts, key=lambda prompt: -len(str(prompt.as_written())))[:_PROMPTS]
+        data["decode"] |= {"max_new_tokens": min(decode.max_new_tokens, _NEW_TOKENS), "prompts": longest}
+    return Recipe.model_validate(data)
+
+
+def _small_model(recipe: Recipe, shape: ModelShape, mesh: dict[str, int]) -> dict[str, Any]:
+    heads = 2 * mesh["tensor"] * mesh["sequence"]
+    pattern = "".join(dict.fromkeys(shape.window_pattern))
+    sizes = {
+        "layers": 2,
+        "width": 48,
+        "heads": heads,
+        "kv_heads": heads if shape.kv_heads == shape.heads else math.gcd(shape.kv_heads, heads // 2),
+        "head_dim": 8,
+        "mlp_width": 96,
+        "window": min(shape.window, _LONGEST // 4),
+        "window_pattern": pattern,
+    }
+    if shape.experts:
+        sizes |= {"experts": 2 * mesh["expert"], "experts_per_token": min(shape.experts_per_token, 2)}
+    if recipe.decode and shape.positions == "rotary":
+        # So that a prompt that leaves no room for the real number of new tokens is still refused.
+        sizes["max_positions"] = shape.max_positions - max(recipe.decode.max_new_tokens - _NEW_TOKENS, 0)
+    name = next(name for name, preset in PRESETS.items() if preset.family == shape.family)
+    return {"name": name, "overrides": shape.changed(**sizes).model_dump(exclude={"family"})}

@@ -1,0 +1,154 @@
+"""A step's time from the chip's published limits: a roofline, with the efficiencies below assumed."""
+
+import math
+from dataclasses import dataclass
+
+from tpuctl.plan.memory import FLOAT32, cache_bytes
+from tpuctl.plan.shards import Shards
+from tpuctl.spec.sharding import STORAGE, size_of
+from tpuctl.spec.slices import Generation
+from tpuctl.spec.tasks import KEPT, Train
+
+# The share of the peak that a large matrix product reaches, and that the attention kernel does.
+_MATMUL_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.9, 0.7
+# A float32 product takes six passes in bfloat16.
+_FLOAT32_PASSES = 6
+_COLLECTIVE_LATENCY_SECONDS = 5e-6
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`parts` are the seconds that each resource is busy. They partly overlap, so their sum exceeds `seconds`."""
+
+    seconds: float
+    parts: dict[str, float]
+
+    @property
+    def bound(self) -> str:
+        return max(self.parts, key=self.parts.__getitem__)
+
+
+def train_timing(shards: Shards, train: Train, remat: str) -> Timing:
+    shape, chip, c, mesh = shards.shape, _chip(shards), shards.value_bytes, shards.mesh
+    tokens = shards.tokens(train.batch_size // train.accumulate, train.sequence_length)
+    kept = KEPT.get(remat)
+    passes = 2 if train.lora else 3
+    redone = [] if kept is None else [name for name in shards.projections if name not in kept]
+    redone_weights = sum(shape.width * shards.projections[n] for n in redone if n != "down" or shape.post_norms)
+    redone_weights += 3 * shape.width * shape.mlp_width * shape.experts_per_token * (kept is not None)
+    products = shape.layers * (passes * _active_weights(shards) + redone_weights) + passes * _head_weights(shards)
+    # The kernel's backward pass makes the scores twice more: seven products, to the forward pass's two.
+    attention = _attention_seconds(shards, train.sequence_length) * (9 + 2 * (remat == "full"))
+    compute = tokens * (_matmul_seconds(shards, products) + attention)
+
+    # What goes through memory outside the matrix products: norms, activations, residual sums, and the logits.
+    touched = 8 * shape.width + 4 * shape.heads * shape.head_dim + 3 * shape.mlp_width * (shape.experts_per_token or 1)
+    values = shape.layers * touched * (3 + (kept is not None)) * c + 4 * FLOAT32 * shape.padded_vocab_size
+    layer_bytes = c * shape.layers * sum(shards.gathered_weights)
+    memory = (tokens * values / mesh["tensor"] + passes * layer_bytes) / chip.hbm_bandwidth
+
+    gathers = _collective(shards, size_of(mesh, STORAGE), layer_bytes * passes, shape.layers * passes * 7)
+    exchanges = shape.layers * (2 + (kept is not None))
+    blocking = _activation_exchanges(shards, tokens, exchanges) + _vocabulary_exchanges(shards, tokens)
+    if mesh["sequence"] > 1 and not train.lora:  # The layers' gradients are then summed whole, between products.
+        blocking += _collective(shards, size_of(mesh, STORAGE), layer_bytes, shape.layers * 7)
+    trained = c * (shards.adapter or shards.layer_weights + shards.tables)
+    sums = _collective(shards, shards.axes["data"], 2 * trained, shape.layers)
+    slices = shards.slice.count
+    network = 2 * trained * (slices - 1) / slices / shards.axes["data"] / chip.network_bandwidth
+    micro_batch = max(compute + memory, gathers + sums, network) + blocking
+    update = 7 * FLOAT32 * trained / c / chip.hbm_bandwidth
+    busy = {"computation": compute, "hbm": memory, "ici": gathers + sums + blocking, "network": network}
+    parts = {name: train.accumulate * seconds + update * (name == "hbm") for name, seconds in busy.items()}
+    return Timing(train.accumulate * micro_batch + update, parts)
+
+
+def forward_timing(shards: Shards, rows: int, length: int) -> Timing:
+    """One batch of evaluation, or a prefill."""
+    shape, tokens = shards.shape, shards.tokens(rows, length)
+    products = shape.layers * _active_weights(shards) + _head_weights(shards)
+    compute = tokens * (_matmul_seconds(shards, products) + 2 * _attention_seconds(shards, length))
+    return _inference(shards, tokens, compute, 0)
+
+
+def token_timing(shards: Shards, rows: int, length: int) -> Timing:
+    """One new token for each of `rows`, with a cache of `length` positions."""
+    shape = shards.shape
+    compute = shards.rows(rows) * _matmul_seconds(
+        shards, shape.layers * _active_weights(shards) + _head_weights(shards)
+    )
+    return _inference(shards, shards.rows(rows), compute, cache_bytes(shards, rows, length))
+
+
+def _inference(shards: Shards, tokens: int, compute: float, cache: int) -> Timing:
+    shape, c = shards.shape, shards.value_bytes
+    layer_bytes = c * shape.layers * sum(shards.gathered_weights)
+    memory = (layer_bytes + c * shards.table + cache) / _chip(shards).hbm_bandwidth
+    gathers = _collective(shards, size_of(shards.mesh, STORAGE), layer_bytes, 7 * shape.layers)
+    blocking = _activation_exchanges(shards, tokens, shape.layers)
+    parts = {"computation": compute, "hbm": memory, "ici": gathers + blocking, "network": 0}
+    return Timing(max(compute, memory, gathers) + blocking, parts)
+
+
+def _chip(shards: Shards) -> Generation:
+    assert shards.slice.generation
+    return shards.slice.generation
+
+
+def _active_weights(shards: Shards) -> int:
+    shape = shards.shape
+    return shape.width * (sum(shards.projections.values()) + 3 * shape.mlp_width * shape.experts_per_token)
+
+
+def _head_weights(shards: Shards) -> int:
+    return shards.shape.padded_vocab_size * shards.shape.width
+
+
+def _peak(shards: Shards) -> float:
+    return _chip(shards).peak_flops / (_FLOAT32_PASSES if shards.value_bytes == FLOAT32 else 1)
+
+
+def _matmul_seconds(shards: Shards, weights: float) -> float:
+    """For one token."""
+    return 2 * weights / shards.mesh["tensor"] / (_peak(shards) * _MATMUL_EFFICIENCY)
+
+
+def _attention_seconds(shards: Shards, length: int) -> float:
+    """For one token and one of the kernel's products, over all layers. A head narrower than the unit leaves it idle."""
+    shape = shards.shape
+    flops = 2 * shape.heads * max(shape.head_dim, _chip(shards).matrix_unit) * shape.keys_seen(length)
+    return flops / shards.mesh["tensor"] / (_peak(shards) * _ATTENTION_EFFICIENCY)
+
+
+def _activation_exchanges(shards: Shards, tokens: int, layer_passes: int) -> float:
+    """Those that the next product has to wait for."""
+    shape, mesh, c = shards.shape, shards.mesh, shards.value_bytes
+    heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim // mesh["tensor"]
+    return layer_passes * (
+        _collective(shards, mesh["tensor"], 4 * tokens * shape.width * c, 4)
+        + _collective(shards, mesh["sequence"], tokens * heads * c * _all_to_all_hops(shards, mesh["sequence"]), 4)
+        + _collective(shards, mesh["expert"], 2 * tokens * mesh["expert"] * shape.width * c, 2)
+    )
+
+
+def _all_to_all_hops(shards: Shards, chips: int) -> float:
+    """Each piece crosses this many links on average, where in a gather it crosses each once."""
+    return max(chips ** (1 / _chip(shards).dimensions) / 2, 1)
+
+
+def _vocabulary_exchanges(shards: Shards, tokens: int) -> float:
+    use, row = shards.table_use(tokens), shards.shape.width * shards.value_bytes
+    if use.travels:
+        return _collective(shards, use.rows // use.resting_rows, 4 * use.rows * row, 4)
+    return _collective(shards, use.sharers, 2 * tokens * use.sharers * row, 4)
+
+
+def _collective(shards: Shards, chips: int, size: float, calls: int) -> float:
+    """Seconds to gather or scatter `size` bytes among so many chips, over their share of the torus's dimensions."""
+    if chips == 1:
+        return 0
+    sides = [int(side) for side in (shards.slice.topology or "").split("x") if side != "1"]
+    # Links wrap around on whole cubes, and on the sides of a whole flat pod.
+    rings = sum(2 if (side == 16 if _chip(shards).dimensions == 2 else min(sides) >= 4) else 1 for side in sides)
+    links = max(rings * math.log(chips) / math.log(shards.slice.chips), 1)
+    return size * (chips - 1) / chips / (links * _chip(shards).link_bandwidth) + calls * _COLLECTIVE_LATENCY_SECONDS

@@ -1,0 +1,156 @@
+import math
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import tpuctl
+from tests.workloads.parts import blueprint_for, layout_of
+from tpuctl.backends import compiling
+from tpuctl.plan.estimate import Estimate, shards_of
+from tpuctl.plan.search import _meshes, best_estimate
+from tpuctl.plan.shards import Shards
+from tpuctl.plan.shrinking import folded, shrunk
+from tpuctl.spec.checks import find_problems
+from tpuctl.spec.loading import load, shipped_recipes
+from tpuctl.spec.mesh import AXES
+from tpuctl.spec.presets import PRESETS
+from tpuctl.spec.slices import resolve_slice
+from tpuctl.spec.tasks import KEPT, Lora
+from tpuctl.spec.tuning import libtpu_arguments
+
+
+def planned(*changes, recipe="gpt3-6b-v6e8", **options):
+    return tpuctl.plan_recipe(load(recipe, changes), **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "axes", "lora"),
+    [
+        ("gemma3-1b", {"fsdp": 8}, None),
+        ("gpt2", {"fsdp": 2, "tensor": 3}, None),
+        ("gpt-oss-20b", {"fsdp": 2, "expert": 2, "tensor": 2}, None),
+        ("qwen3-4b", {"data": 2, "fsdp": 2, "sequence": 2}, Lora()),
+        ("llama2-7b", {"fsdp": 7}, None),
+    ],
+)
+def test_the_planner_counts_the_shards_that_the_workload_makes(model, axes, lora):
+    blueprint = blueprint_for(PRESETS[model], layout_of(**axes), lora=lora)
+    slice_ = resolve_slice(f"cpu-{math.prod(axes.values())}")
+    shards = Shards(PRESETS[model], slice_, dict.fromkeys(AXES, 1) | axes, 2, lora)
+
+    def held(wanted):
+        return sum(math.prod(s.sharding.shard_shape(s.shape)) for s in blueprint.specs.values() if wanted(s))
+
+    assert shards.layer_weights == held(lambda spec: spec.kind == "matrix" and spec.is_stacked)
+    assert shards.tables == held(lambda spec: spec.kind == "matrix" and not spec.is_stacked)
+    assert shards.adapter == held(lambda spec: spec.is_adapter)
+
+
+def test_planning_imports_no_jax_and_no_cloud_client():
+    code = "import sys; from tpuctl.commands.main import main; main(['plan', 'gemma3-v5e8'], standalone_mode=False)"
+    result = subprocess.run([sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True)
+    assert "It fits" in result.stdout
+    assert not [
+        name
+        for name in ("jax", "numpy", "kubernetes", "google.cloud", "huggingface_hub")
+        if f" {name}\n" in result.stderr
+    ]
+
+
+def test_spare_memory_goes_to_less_recomputation_which_is_faster():
+    plans = [planned(f"train.batch_size={rows}") for rows in (8, 32, 64, 128)]
+    assert [plan.remat for plan in plans] == ["elementwise", "mlp", "projections", "full"]
+    assert all(plan.fits for plan in plans)
+    speeds = [planned(f"train.remat={remat}").tasks["train"].tokens_per_second for remat in KEPT]
+    assert speeds == sorted(speeds, reverse=True)
+
+
+def test_auto_finds_a_mesh_where_plain_fsdp_does_not_fit_and_none_is_much_faster():
+    long = ("train.batch_size=2", "train.sequence_length=16384", "slice=v5e-8")
+    assert not planned(*long).fits and "padded to 8 rows" in planned(*long).warnings[-1]
+    recipe = load("gpt3-6b-v6e8", [*long, "parallelism=auto"])
+    shape, slice_ = recipe.model.shape(), recipe.slice.resolve()
+    best = best_estimate(recipe, shape)
+    everything = [
+        Estimate(recipe, shards_of(recipe, shape, slice_, axes), r) for axes in _meshes(shape, slice_) for r in KEPT
+    ]
+    assert best.fits and best.seconds <= 1.05 * min(each.seconds for each in everything if each.fits)
+
+
+def test_the_changes_can_be_pasted_and_are_the_smallest_of_their_kind(cli):
+    too_large = ["gpt3-6b-v6e8", "--set", "train.batch_size=512", "--set", "train.remat=mlp"]
+    advice = [line for line in cli("plan", *too_large, status=1).stdout.splitlines() if ": --set" in line]
+    assert [line.split(":")[0].strip() for line in advice] == ["split the batch", "train an adapter", "a larger slice"]
+    for line in advice:
+        assert cli.json("plan", *too_large, *shlex.split(line.partition(": ")[2].partition("  (")[0]))["fits"]
+    count = int(advice[0].partition("accumulate=")[2].split()[0])
+    assert not cli.json("plan", *too_large, "--set", f"train.accumulate={count // 2}", status=1)["fits"]
+
+
+def test_launch_refuses_what_cannot_fit_unless_forced(cli):
+    flags = ("gpt3-6b-v6e8", "--set", "slice=v5e-1", "--on", "local")
+    refused = cli("launch", *flags, status=2).stderr
+    assert "cannot fit v5e-1" in refused and "--set slice=v5e-8" in refused and not (cli.folder / "runs").exists()
+    assert "has no TPU" in cli("launch", *flags, "--force", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "task", "bound"),
+    [
+        ((), "train", "computation"),
+        (("slice=v6e-256", "train={batch_size: 256, sequence_length: 128}"), "train", "ici"),
+        (("slice={type: v5e-8, count: 4}", "train={batch_size: 32, sequence_length: 256}"), "train", "network"),
+        (("parallelism.data=8", "decode.prompts=[hello]"), "decode", "hbm"),
+    ],
+)
+def test_what_bounds_a_step(changes, task, bound):
+    assert planned(*changes).tasks[task].bound == bound
+
+
+def test_time_chip_hours_and_cost_follow_from_the_step():
+    plan = planned("train.steps=3600", price=2.5)
+    assert plan.chip_hours == pytest.approx(8 * plan.tasks["train"].step_seconds)
+    assert plan.cost == pytest.approx(2.5 * plan.chip_hours)
+    assert 0.2 < plan.tasks["train"].mfu < 0.8
+
+
+def test_slices_are_ranked_by_cost_and_each_fits_with_its_flags():
+    options = planned(slices=True, price={"v5e": 1, "v6e": 100}).slices
+    costs = [option.cost for option in options if option.cost is not None]
+    assert costs == sorted(costs) and options[0].what.startswith("v5e") and options[-1].cost is None
+    assert all(planned(*option.set).fits for option in options[::5])
+
+
+def test_a_save_that_outlasts_a_spot_notice_is_warned_of():
+    (warning,) = planned("cluster.capacity=spot", "slice.chips_per_host=4").warnings
+    assert "spot preemption gives 15 s" in warning and "--set train.checkpoint.every=" in warning
+    assert planned("cluster.capacity=spot", "train.lora.rank=8").warnings == []
+
+
+def test_a_users_own_libtpu_flags_win():
+    ours = libtpu_arguments("v5e", "").split()
+    flags = libtpu_arguments("v5e", "--xla_enable_async_all_gather=false --mine=1").split()
+    assert flags == [*ours[1:], "--xla_enable_async_all_gather=false", "--mine=1"]
+
+
+def test_compile_says_where_there_is_no_compiler(monkeypatch):
+    monkeypatch.setattr(compiling.sys, "platform", "darwin")
+    with pytest.raises(tpuctl.TpuctlError, match="only for Linux on x86-64"):
+        planned(compile=True)
+
+
+def test_folding_keeps_every_axis_that_it_can():
+    assert folded({"slices": 4, "fsdp": 64, "tensor": 4}) == {"slices": 2, "fsdp": 2, "tensor": 2}
+    assert folded({"data": 2, "tensor": 3}) == {"data": 2, "tensor": 3}
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("changes", [(), ("model=gpt-oss-20b", "parallelism=null", "parallelism.expert=2")])
+def test_every_recipe_shrinks_to_a_valid_one_with_its_switches(name, changes):
+    recipe = load(name, changes)
+    small = shrunk(recipe, shape := recipe.model.shape())
+    assert find_problems(small) == [] and small.slice.resolve().total_hosts == 2
+    same = ("family", "vocab_size", "norm", "post_norms", "qk_norm", "positions", "attention_sinks", "rope_scaling")
+    assert [getattr(small.model.shape(), key) for key in same] == [getattr(shape, key) for key in same]

@@ -1,0 +1,1 @@
+"""Compiling a recipe's steps for its slice ahead of time, with no chip."""

@@ -1,0 +1,68 @@
+"""`python -m tpuctl_workloads.ahead REQUEST.json REPORT.json`: what the TPU compiler says of a recipe.
+
+It is a process of its own, since libtpu reads its flags once, and ends the process if it does not know one.
+"""
+
+import json
+import re
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+from tpuctl_workloads.ahead.hlo import work_of
+from tpuctl_workloads.ahead.steps import devices_of, lowered_steps
+from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.runtime.failures import failure_of
+from tpuctl_workloads.runtime.startup import check_devices
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def figures_of(name: str, lowered: jax.stages.Lowered, hlo_folder: str | None) -> dict[str, Any]:
+    started = time.time()
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        failure = failure_of(error, host=0)
+        needed = re.search(r"(?:Used|temporaries \()\s?([\d.]+)([KMGT])", str(error))
+        hbm_bytes = int(float(needed[1]) * _UNITS[needed[2]]) if needed else None
+        message = (failure.evidence or [failure.message])[0]
+        return {"error": {"kind": failure.kind, "message": message, "fix": failure.fix}, "hbm_bytes": hbm_bytes}
+    finished, memory, text = time.time(), compiled.memory_analysis(), compiled.as_text()
+    assert memory and text
+    if hlo_folder:
+        Path(hlo_folder, f"{name}.hlo").write_text(text)
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "hbm_bytes": held + memory.temp_size_in_bytes,
+        "argument_bytes": memory.argument_size_in_bytes,
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "aliased_bytes": memory.alias_size_in_bytes,
+        **asdict(work_of(text)),
+        "compile_seconds": round(finished - started, 1),
+        "finished": finished,
+    }
+
+
+def main(request_file: str, report_file: str) -> None:
+    request = json.loads(Path(request_file).read_text())
+    recipe, shape = Recipe.model_validate(request["recipe"]), ModelShape.model_validate(request["shape"])
+    assert recipe.model
+    if recipe.model.dtype == "float32":
+        jax.config.update("jax_default_matmul_precision", "highest")
+    slice_ = recipe.slice.resolve()
+    devices = devices_of(slice_)
+    check_devices(slice_, devices[0].device_kind, len(devices), slice_.chips_per_host)
+    layout = Layout.of(devices, recipe.parallelism.resolve(slice_), slice_.count)
+    steps = {name: figures_of(name, step, request.get("hlo")) for name, step in lowered_steps(recipe, shape, layout)}
+    Path(report_file).write_text(json.dumps({"steps": steps}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,42 @@
+"""A recipe's real steps, lowered from shapes alone."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.slices import Slice
+from tpuctl_workloads.data.batches import BatchShape
+from tpuctl_workloads.decode.generator import Generator
+from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.runtime.job import blueprint_of
+from tpuctl_workloads.train.step import TrainStep, evaluate_batch
+
+
+def devices_of(slice_: Slice) -> list[Any]:
+    """The TPU compiler's description of the slice's chips."""
+    assert slice_.generation
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if slice_.generation.cores_per_chip == 2 else {}
+    if slice_.chips == 1:
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    name = f"{slice_.generation.name}:{slice_.topology}"
+    return topologies.get_topology_desc(name, "tpu", num_slices=slice_.count, **options).devices
+
+
+def lowered_steps(recipe: Recipe, shape: ModelShape, layout: Layout) -> Iterator[tuple[str, jax.stages.Lowered]]:
+    blueprint = blueprint_of(recipe, shape, layout)
+    dtype = blueprint.config.dtype
+    if recipe.train:
+        yield "train", TrainStep(blueprint, recipe.train).lower()
+    if recipe.eval:
+        params = blueprint.abstract(blueprint.specs, dtype)
+        params |= blueprint.abstract(blueprint.trainable) if recipe.train else {}
+        batch = BatchShape(layout, *recipe.eval_batch).abstract()
+        yield "eval", jax.jit(partial(evaluate_batch, blueprint), out_shardings=layout.replicated).lower(params, batch)
+    if decode := recipe.decode:
+        generator = Generator(blueprint, decode, decode.rows(layout.mesh.size), [1], recipe.seed)
+        yield from zip(("prefill", "generate"), generator.lower(decode.prompt_tokens(shape.max_positions)), strict=True)
