@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 CANDIDATES = python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) python3.13 python3
 PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
+TWO_AT_A_TIME := -n 2 --dist loadgroup
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark chaos
+.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -31,10 +32,10 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_A_TIME)
 
 test-quick: install
-	$(BIN)/pytest -m "not slow and not cluster"
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m "not slow and not cluster"
 
 test-cluster: install
 	$(BIN)/pytest -m cluster
@@ -46,6 +47,13 @@ benchmark: install
 	$(BIN)/python benchmarks/render_against_xpk.py
 	$(BIN)/python benchmarks/weight_loading_memory.py
 	$(BIN)/python -m benchmarks.many_runs
+
+benchmark-plan: install
+	$(BIN)/python -m benchmarks.plan_accuracy
+	$(BIN)/python benchmarks/plan_against_published.py
+
+benchmark-maxtext: install
+	$(BIN)/python -m benchmarks.against_maxtext
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos

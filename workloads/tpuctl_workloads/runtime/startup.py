@@ -37,9 +37,7 @@ def start_jax(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
                 f"The chips are held by another process: {error}", "End it, or replace the node."
             ) from error
         cause = str(error).partition(" (set JAX_PLATFORMS")[0] or "none is visible"
-        fix = (
-            "Run where the slice is, with JAX built for it (`tpuctl[tpu]`); to try the recipe here, use `slice: cpu-N`."
-        )
+        fix = "Run where the slice is, with JAX built for it (`tpuctl[tpu]`); to try the recipe here, use --rehearse."
         raise WrongDevicesError(
             f"The recipe names {slice_}, and JAX found no {slice_.platform.upper()}: {cause}", fix
         ) from error
