@@ -1,8 +1,8 @@
 """Holds `tpuctl plan`'s memory estimate against the real TPU compiler, on a seeded grid of jobs.
 
-    python -m benchmarks.plan_accuracy [--seed 100] [--jobs 36]
+    python -m benchmarks.plan_accuracy [--seed 101] [--jobs 36]
 
-Seeds below 100 were used while the estimate was written. One job in six is drawn close to the chip's limit.
+Seeds up to 100 were used while the estimate was written. One job in six is drawn close to the chip's limit.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def describe(estimate: Estimate) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--jobs", type=int, default=36)
     options = parser.parse_args()
     errors, false_fits, false_refusals = [], 0, 0

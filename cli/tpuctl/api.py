@@ -7,7 +7,7 @@ from tpuctl.backends.launching import start_run
 from tpuctl.backends.planning import make_plan
 from tpuctl.insight.run import Run
 from tpuctl.manifests.preview import preview
-from tpuctl.plan.report import Plan
+from tpuctl.plan.report import Plan, checked_prices
 from tpuctl.spec.errors import InputError, RecipeError, TpuctlError
 from tpuctl.spec.loading import load
 from tpuctl.spec.recipe import Recipe
@@ -37,7 +37,7 @@ def plan_recipe(
     recipe: Recipe, *, compile: bool = False, slices: bool = False, price: float | Mapping[str, float] | None = None
 ) -> Plan:
     """Whether it fits, and how long it should take. `price` is that of a chip-hour, or one for each generation."""
-    prices = {} if price is None else price if isinstance(price, Mapping) else {"": price}
+    prices = checked_prices({} if price is None else price if isinstance(price, Mapping) else {"": price})
     return make_plan(recipe, load_settings(), prices, compiles=compile, ranks=slices)
 
 

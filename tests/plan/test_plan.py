@@ -69,7 +69,7 @@ def test_spare_memory_goes_to_less_recomputation_which_is_faster():
 
 def test_auto_finds_a_mesh_where_plain_fsdp_does_not_fit_and_none_is_much_faster():
     long = ("train.batch_size=2", "train.sequence_length=16384", "slice=v5e-8")
-    assert not planned(*long).fits and "padded to 8 rows" in planned(*long).warnings[-1]
+    assert not planned(*long).fits and "padded to 8 rows from 2" in planned(*long[:1]).warnings[0]
     recipe = load("gpt3-6b-v6e8", [*long, "parallelism=auto"])
     shape, slice_ = recipe.model.shape(), recipe.slice.resolve()
     best = best_estimate(recipe, shape)
@@ -154,3 +154,33 @@ def test_every_recipe_shrinks_to_a_valid_one_with_its_switches(name, changes):
     assert find_problems(small) == [] and small.slice.resolve().total_hosts == 2
     same = ("family", "vocab_size", "norm", "post_norms", "qk_norm", "positions", "attention_sinks", "rope_scaling")
     assert [getattr(small.model.shape(), key) for key in same] == [getattr(shape, key) for key in same]
+
+
+def test_a_smaller_eval_batch_still_evaluates_as_much():
+    plan = planned("train=null", "profile=null", "eval={batch_size: 2048, sequence_length: 8192, steps: 10}")
+    settings = dict(setting.split("=") for setting in plan.changes[0].set)
+    assert int(settings["eval.batch_size"]) * int(settings["eval.steps"]) == 20480
+    assert plan.changes[0].seconds == pytest.approx(plan.seconds, rel=0.2)
+
+
+def test_a_batch_that_cannot_be_split_is_rounded():
+    assert "train.batch_size=1024" in planned("train.batch_size=1021").changes[0].set
+
+
+@pytest.mark.parametrize(
+    ("changes", "says"),
+    [
+        (("train=null", "profile=null", "decode.prompts=[hello]"), "times as fast: --set parallelism=auto"),
+        (("train.checkpoint.every=1",), "training will wait"),
+        (("train.steps=100000", "cluster.time_limit=1h"), "will reach cluster.time_limit"),
+        (("train.steps=100000",), "--set cluster.grace_period=5m"),
+    ],
+)
+def test_waste_is_warned_of(changes, says):
+    assert planned().warnings == [] and says in " ".join(planned(*changes).warnings)
+
+
+@pytest.mark.parametrize("price", [-1, math.nan, "cheap", {"v9": 1}])
+def test_a_bad_price_is_refused(price):
+    with pytest.raises(tpuctl.InputError, match="not a price"):
+        planned(price=price)

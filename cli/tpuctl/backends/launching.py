@@ -41,27 +41,31 @@ def start_run(
     if not files_checked and (problems := launch_problems(settings, recipe, [])):
         raise RecipeError(*problems)
     _check_settings(recipe, settings)
+    chosen = planned_for_launch(recipe, settings, force=force)
     folder = _unused_folder(recipe, name, Output(settings.runs_location))
-    record, uploads = prepare(recipe, folder, settings, {}, force=force)
+    record, uploads = prepare(chosen, folder, settings, {"requested": left_open_in(recipe)})
     if not folder.claim(record):
         raise _name_taken(folder)
     start_claimed(folder, uploads)
     return folder
 
 
+def left_open_in(recipe: Recipe) -> dict[str, Any]:
+    """What planning and placing replace, as it was written."""
+    requested = {key: recipe.as_data()[key] for key in ("slice", "parallelism")}
+    return requested | ({"remat": recipe.train.remat} if recipe.train else {})
+
+
 def prepare(
-    recipe: Recipe, folder: RunFolder, settings: Settings, resumption: dict[str, Any], *, force: bool
+    recipe: Recipe, folder: RunFolder, settings: Settings, fields: dict[str, Any]
 ) -> tuple[RunRecord, dict[Place, Path]]:
-    """The run's record and the files to upload. Changes nothing."""
+    """The run's record, with these `fields`, and the files to upload. Changes nothing."""
     _check_settings(recipe, settings)
-    backend, resume = backend_named(_backend_name(recipe, settings)), resumption.get("resume", 0)
+    backend, resume = backend_named(_backend_name(recipe, settings)), fields.get("resume", 0)
     if recipe.model and not recipe.command:
         model = with_checkpoint_found(recipe.model, Output(settings.runs_location))
         recipe = recipe.model_copy(update={"model": model})
     warn_of_waste(recipe)
-    requested = {key: recipe.as_data()[key] for key in ("slice", "parallelism")}
-    requested |= {"remat": recipe.train.remat} if recipe.train else {}
-    recipe = planned_for_launch(recipe, settings, force=force)
     uploads: dict[Place, Path] = {}
     if not backend.sees_local_files:
         recipe, uploads = plan_uploads(recipe, folder, f"resume-{resume:03}-" if resume else "")
@@ -69,7 +73,6 @@ def prepare(
     record = RunRecord(
         name=folder.name,
         recipe=placement.recipe.as_data(),
-        requested=requested,
         hosts=placement.recipe.slice.resolve().total_hosts,
         backend=backend.name,
         handle=placement.handle,
@@ -79,7 +82,7 @@ def prepare(
         versions={"tpuctl": __version__, "python": platform.python_version()},
         git=_git_state(),
     )
-    return record.model_copy(update=resumption), uploads
+    return record.model_copy(update=fields), uploads
 
 
 def start_claimed(folder: RunFolder, uploads: dict[Place, Path], first: Callable[[], None] = lambda: None) -> None:

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 def shape_of(recipe: Recipe, settings: Settings) -> ModelShape:
     """The preset's, where there is one, so that planning needs no network."""
     if recipe.command or not recipe.model:
-        raise InputError("The recipe runs your own command, whose memory and time cannot be known.", "Launch it.")
+        raise InputError(
+            "The recipe runs your own command, whose memory and time cannot be known.",
+            "To try it here: launch --rehearse",
+        )
     if shape := recipe.model.shape():
         return shape
     from tpuctl.backends.preflight import with_checkpoint_found
@@ -63,7 +66,7 @@ def planned_for_launch(recipe: Recipe, settings: Settings, *, force: bool) -> Re
     if not recipe.slice.resolve().generation:
         return chosen
     plan = plan_of(recipe, Estimate.of(chosen, shape), {})
-    needs = f"about {plan.hbm_bytes / GIB:.1f} GiB a chip, of {(plan.hbm_limit_bytes or 0) / GIB:.1f}"
+    needs = f"about {plan.hbm_bytes / GIB:.2f} GiB of a chip's {(plan.hbm_limit_bytes or 0) / GIB:.2f}"
     if not (plan.fits or plan.is_close or force):
         fixes = [f"{change.what}: {as_flags(change.set)}" for change in plan.changes]
         raise InputError(

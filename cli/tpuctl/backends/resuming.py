@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tpuctl.backends.launching import launch_problems, prepare, start_claimed
+from tpuctl.backends.launching import launch_problems, left_open_in, prepare, start_claimed
+from tpuctl.backends.planning import planned_for_launch
 from tpuctl.backends.protocol import Unreachable, backend_named
 from tpuctl.spec.errors import InputError, Key, Problem, RecipeError
 from tpuctl.spec.loading import changed
@@ -51,9 +52,9 @@ def resume_run(
         "resumed": now(),
         "first_attempt": attempts,
     }
-    if not _changes_hardware(changes):
-        place["requested"] = before.requested | ({"remat": recipe.train.remat} if recipe.train else {})
-    record, uploads = prepare(recipe, folder, settings, place, force=force)
+    same_hardware = {} if _changes_hardware(changes) else {k: v for k, v in before.requested.items() if k != "remat"}
+    place["requested"] = left_open_in(recipe) | same_hardware
+    record, uploads = prepare(planned_for_launch(recipe, settings, force=force), folder, settings, place)
     if not folder.claim(record):
         raise InputError(f"{folder.name} has just been resumed from elsewhere.", "Follow it with `tpuctl wait`.")
     start_claimed(folder, uploads, partial(_clear_away, RunFolder(folder.root, before), step))

@@ -1,5 +1,6 @@
 """launch, resume, wait"""
 
+import signal
 import sys
 from functools import partial
 from typing import Any, NoReturn
@@ -63,6 +64,7 @@ def launch(
 
 
 def _rehearse(recipe: Recipe, settings: Settings, force: bool, as_json: bool) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unlike a run, it ends with its launcher.
     found = rehearse(recipe, settings, partial(follow, detaches=False), force=force)
     if as_json:
         print_json(found.model_dump(mode="json"))

@@ -7,14 +7,14 @@ import click
 
 from tpuctl.backends.planning import as_flags, make_plan
 from tpuctl.commands.options import json_option, output_option, recipe_argument, set_option
-from tpuctl.commands.printing import duration, magnitude, number, print_facts, print_json, print_table, size
+from tpuctl.commands.printing import duration, magnitude, print_facts, print_json, print_table, size
+from tpuctl.plan.estimate import ASSUMED_EVAL_ROWS
 from tpuctl.plan.memory import PARTS
-from tpuctl.plan.report import Option, Plan, TaskPlan
-from tpuctl.spec.errors import InputError, listed
+from tpuctl.plan.report import Option, Plan, TaskPlan, checked_prices
 from tpuctl.spec.loading import load
 from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.settings import load_settings
-from tpuctl.spec.slices import GENERATIONS, GIB
+from tpuctl.spec.slices import GIB
 
 _STEPS = {"train": "a step", "eval": "a batch", "decode": "a token"}
 _BOUNDS = {"hbm": "HBM bandwidth", "ici": "the links between chips (ICI)", "network": "the network between slices"}
@@ -33,30 +33,28 @@ def plan(
 ) -> None:
     """Say whether a recipe fits its slice, and how long it should take.
 
-    It exits with 1 if the recipe does not fit.
+    It exits with 1 unless the recipe is sure to fit.
     """
-    found = make_plan(load(source, changes), load_settings(output=output), dict(map(_price, prices)), **asked)
+    by_generation = checked_prices({name: amount for name, _, amount in (text.rpartition("=") for text in prices)})
+    found = make_plan(load(source, changes), load_settings(output=output), by_generation, **asked)
     if as_json:
         print_json(found.model_dump(mode="json"))
     elif asked["ranks"]:
-        _print_slices(found.slices)
+        _print_slices(found.slices, found.slice)
     else:
         _print_plan(found)
+        if prices and found.cost is None:
+            click.echo(f"Warning: no --price is for {found.slice}.", err=True)
     sys.exit(0 if (found.slices if asked["ranks"] else found.fits) else 1)
 
 
-def _price(text: str) -> tuple[str, float]:
-    generation, _, amount = text.lower().rpartition("=")
-    try:
-        if generation in ("", *GENERATIONS) and 0 <= float(amount.removeprefix("$")) < math.inf:
-            return generation, float(amount.removeprefix("$"))
-    except ValueError:
-        pass
-    raise InputError(f"`--price {text}` is not a price.", f"Write 1.20, or v5e=1.20 for one of {listed(GENERATIONS)}.")
-
-
 def _gib(count: int | None) -> str:
-    return f"{count / GIB:.2f}" if count else "-"
+    return "-" if not count else f"{count / GIB:.2f}" if count > GIB / 200 else "<0.01"
+
+
+def _amount(value: float | None) -> str | None:
+    """Three digits or more, and no exponent."""
+    return None if value is None else f"{value:,.{min(max(2 - math.floor(math.log10(value or 1)), 0), 6)}f}"
 
 
 def _print_plan(found: Plan) -> None:
@@ -75,8 +73,9 @@ def _print_plan(found: Plan) -> None:
         _print_compiled(found)
     if found.seconds:
         click.echo("\nEstimated time, without start-up, compiling and saves:")
-        cost = "" if found.cost is None else f", costing {found.cost:,.2f}"
-        total = f"{duration(found.seconds)}, {found.chip_hours:.3g} chip-hours{cost}"
+        cost = "" if found.cost is None else f", costing {_amount(found.cost)}"
+        total = f"{duration(found.seconds)}, {_amount(found.chip_hours)} chip-hours{cost}"
+        total += f"; an evaluation without `steps` counts as {ASSUMED_EVAL_ROWS} rows" * ("eval" in found.tasks)
         print_facts({name: _speed(name, task) for name, task in found.tasks.items()} | {"in all": total})
     for warning in found.warnings:
         click.echo(f"Warning: {warning}", err=True)
@@ -127,16 +126,16 @@ def _kinds(collectives: dict[str, int]) -> str:
     return ", ".join(sorted(collectives, key=lambda kind: -collectives[kind])) or "-"
 
 
-def _print_slices(options: list[Option]) -> None:
+def _print_slices(options: list[Option], current: str) -> None:
     if not options:
         click.echo("It fits no single slice. Shorten the sequence, or train an adapter.", err=True)
         return
     rows = (
         [
-            option.what,
+            option.what + " (yours)" * (option.what == current),
             duration(option.seconds or 0),
-            number(option.chip_hours, ".3g"),
-            number(option.cost, ",.2f"),
+            _amount(option.chip_hours),
+            _amount(option.cost),
             _gib(option.hbm_bytes),
             describe_mesh(option.parallelism) or None,
             option.remat,
@@ -145,6 +144,5 @@ def _print_slices(options: list[Option]) -> None:
         for option in options
     )
     print_table(["slice", "time", "chip-hours", "cost", "GiB", "mesh", "remat", "to use it"], rows)
-    click.echo(
-        "All are estimates. Chips of different generations compare only with --price v5e=… --price v6e=…", err=True
-    )
+    unpriced = " Generations compare only with a --price for each." * any(option.cost is None for option in options)
+    click.echo(f"All are estimates.{unpriced}", err=True)

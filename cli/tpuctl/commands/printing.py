@@ -10,7 +10,7 @@ import click
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3))
-_NUMBER = re.compile(r"-|[-+]?[\d,.]+(e[-+]\d+)?( ?[A-Za-z%]{1,3})?")
+_NUMBER = re.compile(r"-|[-+<]?[\d,.]+(e[-+]\d+)?( ?[A-Za-z%]{1,3})?")
 
 
 def print_json(document: Any) -> None:
@@ -54,7 +54,7 @@ def magnitude(count: float) -> str:
 def duration(seconds: float) -> str:
     for unit, length in _TIME_UNITS:
         if seconds >= length:
-            return f"{seconds / length:.3g} {unit}"
+            return f"{seconds / length:{'.3g' if seconds < 999 * length else ',.0f'}} {unit}"
     return f"{seconds * 1e6:.3g} µs"
 
 

@@ -51,13 +51,14 @@ def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status]
     slice_ = small.slice.resolve()
     mesh = describe_mesh({"slices": slice_.count, **small.parallelism.resolve(slice_)}) or "one device"
     checked = [f"{mesh}, in {slice_.total_hosts} process{'es' * (slice_.total_hosts > 1)}"]
-    log.info("Rehearsing on %s.", checked[0])
+    log.info("Rehearsing on %s. That takes about a minute.", checked[0])
     scratch = Path(tempfile.mkdtemp(prefix="tpuctl-rehearsal-"))
     here = settings.model_copy(update={"output": str(scratch), "on": "local"})
     run: Run | None = None
     try:
         run = Run(start_run(_until_stopped(small), "rehearsal", here, files_checked=True))
         if small.train and _stop_after_a_step(run):
+            log.info("It trained, and stopped when told to. Resuming it, for the other tasks.")
             run.resume(_remaining_tasks(recipe, run))
             checked.append(
                 "a save on SIGTERM, and a restart from it" if small.train.checkpoint.enabled else "a restart"
@@ -68,7 +69,7 @@ def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status]
             run.stop()
         shutil.rmtree(scratch)
         raise
-    passed = status.state == "succeeded" or status.kind == causes.TIME_LIMIT
+    passed = status.state == "succeeded" or bool(recipe.command and status.kind == causes.TIME_LIMIT)
     if passed:
         run.delete()
         shutil.rmtree(scratch)
@@ -83,7 +84,7 @@ def _small_recipe(recipe: Recipe, settings: Settings, not_checked: list[str]) ->
     if recipe.command:
         not_checked.append("your program on a TPU, and in its image")
         return shrunk(recipe, None).edited(changes | {("cluster", "time_limit"): _COMMAND_SECONDS})
-    not_checked.append("memory, speed and the TPU's kernels (`tpuctl plan --compile`)")
+    not_checked.append("memory, speed, bfloat16 and the TPU's kernels (`tpuctl plan --compile`)")
     not_checked.append("the weights' values, and data beyond the first rows")
     assert recipe.model
     tokenizer, template = recipe.model.tokenizer or BYTES, recipe.model.chat_template
@@ -107,7 +108,13 @@ def _small_recipe(recipe: Recipe, settings: Settings, not_checked: list[str]) ->
 
 
 def _until_stopped(recipe: Recipe) -> Recipe:
-    return recipe.edited({("train", "steps"): _UNTIL_STOPPED, ("profile",): None}) if recipe.train else recipe
+    """The time limit ends it if this process is killed first."""
+    endless: dict[Key, object] = {
+        ("train", "steps"): _UNTIL_STOPPED,
+        ("profile",): None,
+        ("cluster", "time_limit"): 900,
+    }
+    return recipe.edited(endless) if recipe.train else recipe
 
 
 def _stop_after_a_step(run: Run) -> bool:

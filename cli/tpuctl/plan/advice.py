@@ -1,4 +1,4 @@
-"""What to change: to make a recipe fit, to survive a preemption, or to spend less."""
+"""What to change: to make a recipe fit, or to spend less."""
 
 import itertools
 import math
@@ -13,12 +13,6 @@ from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.sharding import BATCH, size_of
 from tpuctl.spec.slices import common_slices, divisors
 
-SPOT_NOTICE_SECONDS = 15
-# Assumed: what a host writes to a bucket and copies from its chips in a second, and the time between preemptions.
-_WRITE_BANDWIDTH, _COPY_BANDWIDTH = 0.5e9, 8e9
-_SECONDS_BETWEEN_PREEMPTIONS = 4 * 3600
-_SAVE_OVERHEAD_SECONDS = 3
-
 
 @dataclass(frozen=True)
 class Change:
@@ -29,7 +23,7 @@ class Change:
 
 def changes_that_fit(recipe: Recipe, shape: ModelShape) -> list[Change]:
     """The smallest change of each kind that is enough. Those that leave the result as it is come first."""
-    freedom = ("train.remat=full",) if recipe.train and recipe.train.remat not in ("auto", "full") else ()
+    freedom = ("train.remat=auto",) if recipe.train and recipe.train.remat not in ("auto", "full") else ()
     any_mesh = () if recipe.parallelism.auto else ("parallelism=auto",)
     smaller = list(_smaller_batches(recipe, best_estimate(recipe, shape)))
     together = [(*freedom, *any_mesh, *batch) for batch in [(), *smaller]]
@@ -47,13 +41,32 @@ def changes_that_fit(recipe: Recipe, shape: ModelShape) -> list[Change]:
     others: dict[str, list[tuple[str, ...]]] = {
         "several at once": [] if found else together,
         "train an adapter": [(*lora, *more) for more in [(), *smaller, *together]] if lora else [],
-        "a larger slice": [
-            (_slice_setting(s.name, slice_.count), *any_mesh, *more) for s in larger for more in [(), *smaller[-1:]]
-        ],
+        "a rounder batch": [] if found else list(_rounder_batches(recipe, (*freedom, *any_mesh))),
     }
-    return found + [
-        change for what, options in others.items() if (change := _first_that_fits(recipe, shape, what, options))
-    ]
+    found += [change for what, options in others.items() if (change := _first_that_fits(recipe, shape, what, options))]
+    on_larger = (
+        _fitted(recipe, shape, "a larger slice", (_slice_setting(each.name, slice_.count), *any_mesh, *freedom))
+        for each in larger
+    )
+    return found + list(itertools.islice(filter(None, on_larger), 1))
+
+
+def _rounder_batches(recipe: Recipe, settings: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """For a batch that cannot be split evenly."""
+    chips = recipe.slice.resolve().total_chips
+    if (train := recipe.train) and train.batch_size > chips and train.batch_size % chips:
+        rows = round(train.batch_size / chips)
+        for count in divisors(rows):
+            yield *settings, f"train.batch_size={rows * chips}", f"train.accumulate={count}"
+
+
+def _fitted(recipe: Recipe, shape: ModelShape, what: str, settings: tuple[str, ...]) -> Change | None:
+    """With these settings, and the batches split no further than they must be."""
+    moved = changed(recipe.as_data(), "plan", settings)
+    if (estimate := best_estimate(moved, shape)).fits:
+        return Change(what, settings, estimate)
+    options = [(*settings, *batch) for batch in _smaller_batches(moved, estimate)]
+    return _first_that_fits(recipe, shape, what, options[-1:]) and _first_that_fits(recipe, shape, what, options)
 
 
 def _slice_setting(name: str, count: int) -> str:
@@ -69,21 +82,24 @@ def _smaller_batches(recipe: Recipe, estimate: Estimate) -> Iterator[tuple[str, 
     assert estimate.limit
     least = size_of(estimate.shards.mesh, BATCH)
     tight = {task for task in estimate.memory if not estimate.task_fits(task)}
-    options: list[list[str]] = []
+    options: list[list[tuple[str, ...]]] = []
     if (train := recipe.train) and "train" in tight:
         counts = [n for n in divisors(train.batch_size) if n > train.accumulate and train.batch_size // n * 2 > least]
-        options.append([f"train.accumulate={count}" for count in counts])
+        options.append([(f"train.accumulate={count}",) for count in counts])
     sizes = {
         "eval": recipe.eval and recipe.eval.batch_size,
         "decode": recipe.decode and recipe.decode.rows(estimate.shards.slice.total_chips),
     }
     for task, rows in sizes.items():
         if task in tight and (rows := rows or (task == "eval" and "train" not in tight and recipe.eval_batch[0])):
-            options.append(
-                [f"{task}.batch_size={rows >> n}" for n in range(1, rows.bit_length()) if rows >> n >= least]
-            )
+            counts = [1 << n for n in range(1, rows.bit_length()) if rows >> n >= least]
+            options.append([(f"{task}.batch_size={rows // n}", *_more_eval_steps(recipe, task, n)) for n in counts])
     for index in range(max(map(len, options), default=0)):
-        yield tuple(each[min(index, len(each) - 1)] for each in options if each)
+        yield tuple(setting for each in options if each for setting in each[min(index, len(each) - 1)])
+
+
+def _more_eval_steps(recipe: Recipe, task: str, factor: int) -> list[str]:
+    return [f"eval.steps={recipe.eval.steps * factor}"] if task == "eval" and recipe.eval and recipe.eval.steps else []
 
 
 def _first_that_fits(recipe: Recipe, shape: ModelShape, what: str, options: list[tuple[str, ...]]) -> Change | None:
@@ -102,44 +118,10 @@ def ranked_slices(recipe: Recipe, shape: ModelShape) -> list[Change]:
         fastest = math.inf
         for slice_ in slices:
             settings = (f"slice={slice_.name}", "parallelism=auto", *["train.remat=auto"] * bool(recipe.train))
-            moved = changed(recipe.as_data(), "plan", settings)
-            best = Change(slice_.name, settings, best_estimate(moved, shape))
-            if not best.estimate.fits:
-                options = [(*settings, *batch) for batch in _smaller_batches(moved, best.estimate)]
-                if not options or not _first_that_fits(recipe, shape, "", options[-1:]):
-                    continue
-                best = _first_that_fits(recipe, shape, slice_.name, options) or best
+            if not (best := _fitted(recipe, shape, slice_.name, settings)):
+                continue
             if best.estimate.seconds > fastest * 0.75:
                 break
             fastest = best.estimate.seconds
             ranked.append(best)
     return ranked
-
-
-def save_warnings(estimate: Estimate) -> list[str]:
-    """Where a last save would outlast its notice."""
-    recipe, slice_ = estimate.recipe, estimate.shards.slice
-    if not (recipe.train and slice_.generation):
-        return []
-    is_spot = recipe.cluster.capacity == "spot"
-    if not recipe.train.checkpoint.enabled:
-        return ["It runs on spot capacity with no checkpoints, so a preemption loses everything."] * is_spot
-    parts, shards = estimate.memory["train"], estimate.shards
-    trained = 4 * shards.adapter or parts["weights"]
-    # Copies along the data axis share the writing.
-    of_host = (trained + parts["optimizer"]) * slice_.chips_per_host / shards.mesh["data"]
-    step = estimate.timings["train"].seconds
-    save = _SAVE_OVERHEAD_SECONDS + of_host / _WRITE_BANDWIDTH
-    notice = min(SPOT_NOTICE_SECONDS, recipe.cluster.grace_period) if is_spot else recipe.cluster.grace_period
-    if step + save <= notice:
-        return []
-    needs = f"Finishing a step and saving {of_host / 1e9:.1f} GB a host takes about {step + save:.0f} s"
-    if not is_spot:
-        fix = f"--set cluster.grace_period={math.ceil(2 * (step + save))}"
-        return [f"{needs}, and `stop` or an eviction allows {notice} s: {fix}"]
-    # Young's interval balances the pauses for saving against the work that a preemption loses.
-    pause = 1 + of_host / _COPY_BANDWIDTH
-    every = max(round(max(math.sqrt(2 * pause * _SECONDS_BETWEEN_PREEMPTIONS), 2 * save) / step), 1)
-    loses = f"It will lose up to {min(recipe.train.checkpoint.every, recipe.train.steps)} steps"
-    fix = f"the best interval is about --set train.checkpoint.every={every}"
-    return [f"{needs}, and a spot preemption gives {notice} s. {loses}; {fix}"]

@@ -15,6 +15,8 @@ from tpuctl.spec.slices import Slice
 
 # How far the compiler's temporaries may lie from the estimate, either way. The rest of the memory is exact.
 DOUBT = 0.3
+# Unless `eval.steps` says how much there is. It is a count of rows, so that batch sizes compare fairly.
+ASSUMED_EVAL_ROWS = 1024
 _EXACT = ("weights", "optimizer", "kv_cache")
 
 
@@ -85,13 +87,14 @@ class Estimate:
 
     @cached_property
     def task_seconds(self) -> dict[str, float]:
-        """Evaluation counts only where `eval.steps` says how much of it there is."""
+        """Of each task as a whole."""
         recipe, seconds = self.recipe, {name: each.seconds for name, each in self.timings.items()}
         if seconds and recipe.train:
             seconds["train"] *= recipe.train.steps
         if seconds and recipe.eval:
             times = recipe.train.steps // recipe.eval.every if recipe.train and recipe.eval.every else 1
-            seconds["eval"] *= (recipe.eval.steps or 1) * max(times, 1)
+            rows = (recipe.eval.steps or 0) * recipe.eval_batch[0] or ASSUMED_EVAL_ROWS
+            seconds["eval"] *= rows / recipe.eval_batch[0] * max(times, 1)
         if seconds and recipe.decode:
             rows, prompt = self._decoding
             batch = (

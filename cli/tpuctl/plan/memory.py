@@ -26,7 +26,15 @@ def train_memory(shards: Shards, train: Train, remat: str) -> Parts:
     summed = FLOAT32 * _trained(shards) * (train.accumulate > 1)
     of_layers = c * shards.layer_weights + FLOAT32 * shards.vectors if learns else FLOAT32 * shards.adapter
     of_table = c * shards.table * learns
-    table_copy = c * use.rows * width if use.travels or (learns and c != FLOAT32) else 0
+    table_copy = _gathered_table(shards, tokens) or c * use.rows * width * (learns and c != FLOAT32)
+    # Trading the embedding's rows for columns leaves copies of its shard, which outlast the layers.
+    traded = (
+        3
+        * FLOAT32
+        * shards.table
+        * (learns and looks_up_by_columns(tokens * use.sharers, use.rows, width, use.sharers))
+    )
+    kept += shards.rearranged * (FLOAT32 if learns else c)
     moments = [
         {  # the loss
             "gradients": summed + FLOAT32 * use.rows * width * learns,
@@ -34,7 +42,7 @@ def train_memory(shards: Shards, train: Train, remat: str) -> Parts:
             "logits": _logits(shards, tokens) + table_copy,
         },
         {  # a layer's backward pass
-            "gradients": summed + of_layers + of_table,
+            "gradients": summed + of_layers + of_table + traded,
             "activations": kept + _backward_work(shards, tokens, remat, learns),
         },
         {  # the embedding's gradient, and the update
@@ -59,7 +67,7 @@ def eval_memory(shards: Shards, rows: int, length: int, train: Train | None, *, 
     resident = resident_in_training(shards, train) if train else {"weights": _for_inference(shards)}
     resident["optimizer"] = resident.get("optimizer", 0) * while_training
     use, is_cast = shards.table_use(tokens), bool(train and not train.lora and c != FLOAT32)
-    table_copy = c * use.rows * shards.shape.width * (use.travels or is_cast)
+    table_copy = _gathered_table(shards, tokens) or c * use.rows * shards.shape.width * is_cast
     layers = {
         "activations": max(
             _forward_work(shards, tokens) + c * shards.layer_weights * is_cast, _looked_up(shards, tokens)
@@ -105,7 +113,13 @@ def _looked_up(shards: Shards, tokens: int) -> int:
     gathered = tokens * use.sharers
     if looks_up_by_columns(gathered, use.rows, width, use.sharers):
         return round_up(width // use.sharers, TPU_LANES) * (gathered + use.rows * use.sharers) * (FLOAT32 + c)
-    return gathered * width * (FLOAT32 + c) + c * use.rows * width * use.travels
+    return gathered * width * (FLOAT32 + c) + _gathered_table(shards, tokens)
+
+
+def _gathered_table(shards: Shards, tokens: int) -> int:
+    """Shards that do not end on a tile's edge are gathered into one buffer, and then joined in another."""
+    use = shards.table_use(tokens)
+    return shards.value_bytes * use.rows * shards.shape.width * use.travels * (1 if use.resting_rows % 8 == 0 else 2)
 
 
 def _features(shards: Shards, name: str) -> int:
@@ -165,7 +179,9 @@ def _forward_work(shards: Shards, tokens: int) -> int:
     hidden = shape.mlp_width // shards.mesh["tensor"]
     mlp = _expert_rows(shards, 1) * (shape.width + 2 * hidden) if shape.experts else hidden * (1 + shape.gated_mlp)
     attention = c * (2 * queries + 2 * keys) + _rotation_work(shards)
-    return tokens * (3 * c * shape.width + max(attention, c * mlp)) + c * max(shards.gathered_weights)
+    return tokens * (3 * c * shape.width + max(attention, c * mlp)) + c * (
+        max(shards.gathered_weights) + shards.rearranged
+    )
 
 
 def _rotation_work(shards: Shards) -> int:

@@ -1,15 +1,19 @@
 """A plan, as `tpuctl plan` and the Python API give it."""
 
+import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tpuctl.plan.advice import Change, changes_that_fit, save_warnings
+from tpuctl.plan.advice import Change, changes_that_fit
 from tpuctl.plan.estimate import Estimate
 from tpuctl.plan.memory import PARTS
-from tpuctl.spec.errors import InputError
+from tpuctl.plan.warnings import warnings_for
+from tpuctl.spec.errors import InputError, listed
 from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.slices import GENERATIONS
 
 type Prices = Mapping[str, float]  # of a chip-hour, by generation; "" stands for any
 
@@ -64,7 +68,7 @@ def plan_of(
 ) -> Plan:
     """`recipe` is as it was written, and `estimate` of what it comes to."""
     tasks = {name: _task_plan(estimate, name) for name in estimate.memory}
-    fits, warnings = estimate.fits, save_warnings(estimate)
+    fits = estimate.fits
     if compiled is not None:
         fits = _take_compilers_word(estimate, tasks, compiled)
     totals = option_of(Change("", (), estimate), prices).model_dump(exclude={"what", "set", "hbm_bytes"})
@@ -80,7 +84,7 @@ def plan_of(
         parameters=estimate.shards.shape.parameters,
         tasks=tasks,
         compiled=compiled or {},
-        warnings=warnings + _waste(estimate),
+        warnings=list(warnings_for(recipe, estimate)),
         changes=[option_of(change, prices) for change in changes],
         **totals,
     )
@@ -130,13 +134,16 @@ def _take_compilers_word(estimate: Estimate, tasks: dict[str, TaskPlan], compile
     return not any("error" in figures for figures in compiled.values()) and max(sizes.values()) <= (estimate.limit or 0)
 
 
-def _waste(estimate: Estimate) -> list[str]:
-    train, shards = estimate.recipe.train, estimate.shards
-    if not train:
-        return []
-    rows = train.batch_size // train.accumulate
-    padded = shards.rows(rows) * shards.mesh["data"] * shards.mesh["fsdp"] * shards.mesh["expert"]
-    fix = "Change the batch, or use `parallelism: auto`."
-    return [f"A batch of {rows} is padded to {padded} rows on this mesh, and the chips compute them all. {fix}"] * (
-        padded > rows
-    )
+def checked_prices(prices: Mapping[str, object]) -> Prices:
+    checked = {}
+    for name, price in prices.items():
+        generation, amount = name.lower().replace("v5litepod", "v5e"), math.nan
+        with contextlib.suppress(ValueError):
+            amount = float(str(price).removeprefix("$"))
+        if generation not in ("", *GENERATIONS) or not 0 <= amount < math.inf:
+            written = f"{name}={price}".removeprefix("=")
+            raise InputError(
+                f"`{written}` is not a price.", f"Write 1.20, or v5e=1.20 for one of {listed(GENERATIONS)}."
+            )
+        checked[generation] = amount
+    return checked

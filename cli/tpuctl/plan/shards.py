@@ -69,6 +69,17 @@ class Shards:
         return sum(self._resting(sizes, axes, self.shape.layers) for sizes, axes in self._layer_matrices())
 
     @cached_property
+    def rearranged(self) -> int:
+        """Experts that a TPU stores with the expert axis innermost, to spare padding, are copied whole for use."""
+        if not (self.shape.experts and self.slice.generation):
+            return 0
+        *_, (sizes, axes) = self._layer_matrices()
+        split = mesh_axes(self.mesh, axes, sizes)
+        experts, *sides = (size // size_of(self.mesh, by) for size, by in zip(sizes, split, strict=True))
+        is_turned = experts % TPU_LANES == 0 and all(side % TPU_LANES for side in sides)
+        return 3 * self._resting(sizes, axes, self.shape.layers) * is_turned
+
+    @cached_property
     def gathered_weights(self) -> list[int]:
         """Of each of one layer's matrices, in use."""
         tensor, expert = self.mesh["tensor"], self.mesh["expert"]

@@ -21,7 +21,10 @@ def folded(mesh: dict[str, int]) -> dict[str, int]:
 
 
 def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
-    """`recipe` leaves nothing to `auto`. The weights become random; the tokenizer is the caller's to name."""
+    """`recipe` leaves nothing to `auto`. The weights become random; the tokenizer is the caller's to name.
+
+    It computes in float32: a CPU is slow in bfloat16, and its compiler can crash on such small bfloat16 arrays.
+    """
     slice_ = recipe.slice.resolve()
     mesh = folded({"slices": slice_.count, **recipe.parallelism.resolve(slice_)})
     slices = mesh.pop("slices")
@@ -30,7 +33,7 @@ def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
     data: dict[str, Any] = recipe.as_data() | {"cluster": {"restarts": 0}, "image": None, "parallelism": mesh}
     data["slice"] = {"type": f"cpu-{chips}", "count": slices, "chips_per_host": per_host}
     if shape:
-        data["model"] |= {"weights": None, **_small_model(recipe, shape, mesh)}
+        data["model"] |= {"weights": None, "dtype": "float32", **_small_model(recipe, shape, mesh)}
     if train := recipe.train:
         accumulate = min(train.accumulate, 2)
         rows = min(train.batch_size // train.accumulate, _MOST_ROWS // accumulate)

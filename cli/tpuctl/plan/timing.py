@@ -83,7 +83,12 @@ def token_timing(shards: Shards, rows: int, length: int) -> Timing:
 def _inference(shards: Shards, tokens: int, compute: float, cache: int) -> Timing:
     shape, c = shards.shape, shards.value_bytes
     layer_bytes = c * shape.layers * sum(shards.gathered_weights)
-    memory = (layer_bytes + c * shards.table + cache) / _chip(shards).hbm_bandwidth
+    # Few tokens reach few of the experts.
+    reached = (
+        1 - (1 - shape.experts_per_token / shape.experts) ** (tokens * shards.mesh["expert"]) if shape.experts else 1
+    )
+    unread = c * shape.layers * sum(shards.gathered_weights[-3:]) * (1 - reached)
+    memory = (layer_bytes - unread + c * shards.table + cache) / _chip(shards).hbm_bandwidth
     gathers = _collective(shards, size_of(shards.mesh, STORAGE), layer_bytes, 7 * shape.layers)
     blocking = _activation_exchanges(shards, tokens, shape.layers)
     parts = {"computation": compute, "hbm": memory, "ici": gathers + blocking, "network": 0}

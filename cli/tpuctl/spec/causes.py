@@ -120,6 +120,12 @@ _ERROR_TEXTS = (
         "Install jax[tpu] in the image, and leave JAX_PLATFORMS as tpuctl sets it.",
     ),
     ErrorText(
+        "compiler_bug",
+        "LLVM ERROR",
+        "the CPU compiler crashed",
+        "It is a bug of XLA's that depends on the arrays' sizes. Use `model.dtype: float32`, or other sizes.",
+    ),
+    ErrorText(
         "no_coordinator",
         "CoordinationService/RegisterTask",
         "not all hosts could join host 0",
@@ -147,4 +153,6 @@ def recognise(text: str) -> tuple[ErrorText, str] | None:
 
 
 def last_lines(text: str, count: int = 3) -> tuple[str, ...]:
-    return tuple(line[:_LONGEST_EVIDENCE] for line in text.strip().splitlines()[-count:])
+    """Before the dump of all threads that Python adds to a native crash."""
+    lines = text.partition("Fatal Python error")[0].strip().splitlines() or text.strip().splitlines()[:1]
+    return tuple(line[:_LONGEST_EVIDENCE] for line in lines[-count:])

@@ -155,6 +155,11 @@ class ModelFiles:
                 raise HubUnavailable(f"The hub cannot be reached for {self.location}.", fix, refused=False) from error
 
     def _not_served(self) -> HubUnavailable:
+        from huggingface_hub import is_offline_mode
+
+        if is_offline_mode():
+            message = f"{self.location} is not in this machine's cache, and the hub is set to offline."
+            return HubUnavailable(message, "Unset HF_HUB_OFFLINE.", refused=True)
         fix = "Check the name. For a gated model, accept its licence and give HF_TOKEN under `secrets`."
         return HubUnavailable(f"The hub does not serve {self.location}.", fix, refused=True)
 
