@@ -114,9 +114,11 @@ def test_recomputation_changes_nothing(remat):
     )
 
 
-def test_gradients_in_bfloat16_are_those_in_float32_to_its_precision():
-    """On this mesh the embedding's shards trade rows for columns."""
-    blueprint = blueprint_for(SHAPES["dense"], layout_of(fsdp=4, tensor=2), "bfloat16")
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"fsdp": 4, "tensor": 2}, {"fsdp": 2, "tpu_kernels": True}], ids=str)
+def test_gradients_in_bfloat16_are_those_in_float32_to_its_precision(layout):
+    """On the first mesh the embedding's shards trade rows for columns; the second holds gradients as a TPU does."""
+    blueprint = blueprint_for(SHAPES["dense"], layout_of(**layout), "bfloat16")
     gradients = gradients_of(blueprint, random_params(blueprint), packed_rows(*FEW))[1]
     assert {gradient.dtype.name for gradient in gradients.values()} == {"float32"}
     assert_close(gradients, on_one_device("dense", FEW)[1], 0.05)

@@ -48,6 +48,10 @@ class Layout:
         return self.interpret_tpu_kernels or self.mesh.devices.flat[0].platform == "tpu"
 
     @property
+    def is_on_cpus(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
     def generation(self) -> str | None:
         kind = self.mesh.devices.flat[0].device_kind
         return next((name for name, kinds in DEVICE_KINDS.items() if kind in kinds), None)

@@ -23,7 +23,7 @@ def folded(mesh: dict[str, int]) -> dict[str, int]:
 def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
     """`recipe` leaves nothing to `auto`. The weights become random; the tokenizer is the caller's to name.
 
-    It computes in float32: a CPU is slow in bfloat16, and its compiler can crash on such small bfloat16 arrays.
+    It computes in float32, since a CPU is slow in bfloat16.
     """
     slice_ = recipe.slice.resolve()
     mesh = folded({"slices": slice_.count, **recipe.parallelism.resolve(slice_)})

@@ -8,7 +8,7 @@ from tpuctl_workloads.layout import Layout
 
 
 def project(layout: Layout, x: Array, kernel: Array) -> Array:
-    return _on_cpu(x, kernel) if layout.mesh.devices.flat[0].platform == "cpu" else x @ kernel
+    return _on_cpu(x, kernel) if layout.is_on_cpus else x @ kernel
 
 
 @jax.custom_vjp

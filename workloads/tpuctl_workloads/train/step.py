@@ -43,11 +43,15 @@ def loss_and_gradients(blueprint: Blueprint, params: Params, frozen: Params, bat
         name for name in params if blueprint.specs[name].is_stacked and blueprint.specs[name].kind == "matrix"
     ]
 
+    # The CPU compiler crashes on some transposes of narrow bfloat16 arrays.
+    layout = blueprint.config.layout
+    tap_dtype = FLOAT32 if layout.is_on_cpus and not layout.interpret_tpu_kernels else blueprint.config.dtype
+
     def of_rows(params: Params, rows: Batch) -> tuple[Array, Params]:
         def loss_of(direct: Params, taps: Params) -> Array:
             return _loss_sum(blueprint, params | direct | frozen, rows, taps) / counted
 
-        taps = {name: jnp.zeros(params[name].shape, blueprint.config.dtype) for name in layer_matrices}
+        taps = {name: jnp.zeros(params[name].shape, tap_dtype) for name in layer_matrices}
         direct = {name: value for name, value in params.items() if name not in taps}
         loss, (of_direct, of_taps) = jax.value_and_grad(loss_of, (0, 1))(direct, taps)
         return loss, of_direct | {name: gradient.astype(FLOAT32) for name, gradient in resting_taps(of_taps).items()}
