@@ -34,7 +34,7 @@ def test_validate_reports_keys_and_files_together(cli):
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        (["launch", "gemma3-v5e8"], "--set slice=cpu-8"),
+        (["launch", "gemma3-v5e8"], "--rehearse"),
         (["launch", "gpt3-6b-v6e8", "--on", "local"], "this machine has no TPU"),
         (["launch", "llama3-8b-multislice", "--on", "local"], "8 hosts"),
         (["launch", "quickstart", "--name", "My_Run"], "`my-run`"),

@@ -30,7 +30,7 @@ SMALL = PRESETS["tiny"].changed(vocab_size=384)
 def save(folder, blueprint, params, **meta):
     checkpoints, config = Checkpoints(place(folder)), blueprint.config
     meta["base_fingerprint"] = fingerprint(meta.get("base_weights"))
-    saver = Saver(checkpoints, keep=1)
+    saver = Saver(checkpoints, keep=1, timeout=600, on_saving=lambda _: None)
     meta = CheckpointMeta(step=1, shape=config.shape, lora=config.lora, **{"seed": 0, "tokenizer": "bytes"} | meta)
     saver.save(meta, {name: params[name] for name in blueprint.trainable}, ())
     saver.wait()

@@ -179,9 +179,7 @@ def _forward_work(shards: Shards, tokens: int) -> int:
     hidden = shape.mlp_width // shards.mesh["tensor"]
     mlp = _expert_rows(shards, 1) * (shape.width + 2 * hidden) if shape.experts else hidden * (1 + shape.gated_mlp)
     attention = c * (2 * queries + 2 * keys) + _rotation_work(shards)
-    return tokens * (3 * c * shape.width + max(attention, c * mlp)) + c * (
-        max(shards.gathered_weights) + shards.rearranged
-    )
+    return tokens * (3 * c * shape.width + max(attention, c * mlp)) + c * max(shards.gathered_weights)
 
 
 def _rotation_work(shards: Shards) -> int:

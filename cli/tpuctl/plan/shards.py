@@ -70,7 +70,7 @@ class Shards:
 
     @cached_property
     def rearranged(self) -> int:
-        """Experts that a TPU stores with the expert axis innermost, to spare padding, are copied whole for use."""
+        """Experts that a TPU stores with the expert axis innermost, to spare padding, are copied whole in training."""
         if not (self.shape.experts and self.slice.generation):
             return 0
         *_, (sizes, axes) = self._layer_matrices()
