@@ -54,7 +54,8 @@ class Cli:
 
     def popen(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = [TPUCTL, *map(str, arguments)]
+        # Under nohup or in a background job, the terminal's signals would be inherited as ignored.
+        command = ["env", "--default-signal=INT,HUP", TPUCTL, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=os.environ | self.env, start_new_session=True, **pipes)
 
     def json(self, *arguments, status=0):

@@ -113,9 +113,9 @@ def test_four_hosts_give_one_devices_results_and_two_go_on_from_their_checkpoint
     two = ["slice={type: cpu-4, chips_per_host: 2}", "parallelism={sequence: 2, tensor: 2}"]
     recipe = resolved(tpuctl.load_recipe(cli.folder / "recipe.yaml", two))
     folder = RunFolder(place(cli.folder / "runs/two"))
-    folder.claim(
-        RunFolder(place(cli.folder / "runs/four")).record.model_copy(update={"recipe": recipe.as_data(), "hosts": 2})
-    )
+    record = RunFolder(place(cli.folder / "runs/four")).record
+    changes = {"recipe": recipe.as_data(), "hosts": 2, "handle": record.handle | {"folder": folder.url}}
+    folder.claim(record.model_copy(update=changes))
     shutil.copytree(cli.folder / "runs/four/checkpoints", cli.folder / "runs/two/checkpoints")
     (folder.checkpoints[6].folder / COMMIT_MARK).delete()
     LocalBackend().start(folder)
