@@ -52,7 +52,8 @@ def start_run(
 
 def left_open_in(recipe: Recipe) -> dict[str, Any]:
     """What planning and placing replace, as it was written."""
-    requested = {key: recipe.as_data()[key] for key in ("slice", "parallelism")}
+    data = recipe.as_data()
+    requested = {key: data[key] for key in ("slice", "parallelism")}
     return requested | ({"remat": recipe.train.remat} if recipe.train else {})
 
 

@@ -72,11 +72,14 @@ def planned_for_launch(recipe: Recipe, settings: Settings, *, force: bool) -> Re
         raise InputError(
             f"It cannot fit {plan.slice}: it needs {needs}.", "\n  ".join([*fixes, "or try anyway: --force"])
         )
-    settings_chosen = [describe_mesh(plan.parallelism) or "one chip", *([f"remat {plan.remat}"] if plan.remat else [])]
-    log.info("Planned: %s; %s.", ", ".join(settings_chosen), needs)
+    log.info("Planned: %s; %s.", describe_choices(plan), needs)
     for warning in plan.warnings + ["It may not fit; `tpuctl plan --compile` can tell."] * (not plan.fits):
         log.warning("%s", warning)
     return chosen
+
+
+def describe_choices(plan: Plan) -> str:
+    return (describe_mesh(plan.parallelism) or "one chip") + (f", remat {plan.remat}" if plan.remat else "")
 
 
 def as_flags(settings: list[str]) -> str:

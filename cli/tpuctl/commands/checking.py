@@ -38,9 +38,7 @@ def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | 
         )
         sys.exit(error.exit_status)
     warn_of_waste(recipe)
-    recipe = resolved(
-        with_choices_made(recipe, recipe.model.shape() if recipe.model else None), settings.chips_per_host
-    )
+    recipe = resolved(with_choices_made(recipe), settings.chips_per_host)
     if as_json:
         print_json({"valid": True, "problems": [], "recipe": recipe.as_data()})
         return

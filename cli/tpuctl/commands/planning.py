@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from tpuctl.backends.planning import as_flags, make_plan
+from tpuctl.backends.planning import as_flags, describe_choices, make_plan
 from tpuctl.commands.options import json_option, output_option, recipe_argument, set_option
 from tpuctl.commands.printing import duration, magnitude, print_facts, print_json, print_table, size
 from tpuctl.plan.estimate import ASSUMED_EVAL_ROWS
@@ -58,8 +58,7 @@ def _amount(value: float | None) -> str | None:
 
 
 def _print_plan(found: Plan) -> None:
-    settings = [describe_mesh(found.parallelism) or "one chip", *([f"remat {found.remat}"] if found.remat else [])]
-    click.echo(f"{magnitude(found.parameters)} parameters on {found.slice}: {', '.join(settings)}\n")
+    click.echo(f"{magnitude(found.parameters)} parameters on {found.slice}: {describe_choices(found)}\n")
     rows = [[part.replace("kv_", "KV "), *(_gib(t.memory[part]) for t in found.tasks.values())] for part in PARTS]
     rows.append(["estimate", *(_gib(sum(task.memory.values())) for task in found.tasks.values())])
     if found.compiled:

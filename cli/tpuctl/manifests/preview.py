@@ -31,5 +31,5 @@ def preview(recipe: Recipe, name: str | None, settings: Settings) -> str:
     run = run_name(recipe, name)
     namespace = recipe.cluster.namespace or settings.namespace
     target = Target(run, f"{output.rstrip('/')}/{run}", image, namespace, log_image_for(recipe, settings.image))
-    recipe = with_choices_made(recipe, recipe.model.shape() if recipe.model else None)
+    recipe = with_choices_made(recipe)
     return render_manifests(resolved(recipe, settings.chips_per_host), target)

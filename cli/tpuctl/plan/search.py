@@ -21,8 +21,9 @@ _GAIN_FOR_AN_AXIS = 1.02
 _CPU_BUDGET = 2 * GIB
 
 
-def with_choices_made(recipe: Recipe, shape: ModelShape | None) -> Recipe:
-    """Without the model's shape, `auto` stays, and the workload takes fsdp and full recomputation."""
+def with_choices_made(recipe: Recipe, shape: ModelShape | None = None) -> Recipe:
+    """`shape` is by default the preset's. With neither, `auto` stays: the workload then takes fsdp and `full`."""
+    shape = shape or (recipe.model.shape() if recipe.model else None)
     chooses_remat = recipe.train is not None and recipe.train.remat == "auto"
     if recipe.command or not shape or not (chooses_remat or recipe.parallelism.auto):
         return recipe
