@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 TWO_AT_A_TIME := -n 2 --dist loadgroup
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext chaos
+.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -55,6 +55,10 @@ benchmark-plan: install
 benchmark-maxtext: install
 	$(BIN)/python -m benchmarks.against_maxtext
 
+benchmark-serving: install
+	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.int8_perplexity
+
 chaos: install
 	$(BIN)/python -m benchmarks.chaos
 
@@ -63,4 +67,4 @@ docs: install
 
 pin: | $(BIN)/uv
 	$(COMPILE) --universal --all-extras --group dev -o requirements-dev.txt
-	$(COMPILE) --python-platform x86_64-manylinux_2_36 --extra tpu -c requirements-dev.txt -o workloads/requirements.txt
+	$(COMPILE) --python-platform x86_64-manylinux_2_36 --extra tpu --extra serve -c requirements-dev.txt -o workloads/requirements.txt

@@ -12,6 +12,7 @@ pytest_plugins = ["tests.cluster.fixtures", "tests.reference.fixtures"]
 
 # Before JAX is imported. Tests of the workload's parts run in this process, on eight emulated devices.
 os.environ |= NO_METADATA_ENV | {"JAX_NUM_CPU_DEVICES": "8", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "Load",
     "Recipe",
     "RecipeError",
     "Run",
@@ -22,6 +23,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tpuctl.api import (
         InputError,
+        Load,
         Recipe,
         RecipeError,
         Run,

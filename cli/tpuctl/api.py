@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tpuctl.backends.launching import start_run
 from tpuctl.backends.planning import make_plan
+from tpuctl.bench.load import Load
 from tpuctl.insight.run import Run
 from tpuctl.manifests.preview import preview
 from tpuctl.plan.report import Plan, checked_prices
@@ -16,6 +17,7 @@ from tpuctl.store.output import Output
 
 __all__ = [
     "InputError",
+    "Load",
     "Recipe",
     "RecipeError",
     "Run",

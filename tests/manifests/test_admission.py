@@ -12,6 +12,7 @@ pytestmark = pytest.mark.cluster
 
 PATHS = {
     "ConfigMap": "/api/v1/namespaces/default/configmaps",
+    "Service": "/api/v1/namespaces/default/services",
     "JobSet": "/apis/jobset.x-k8s.io/v1alpha2/namespaces/default/jobsets",
 }
 
@@ -40,7 +41,8 @@ def manifests(recipe, *changes, name=None):
 
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_every_shipped_recipe_is_admitted(admit, recipe):
-    assert [entry["kind"] for entry in admit(manifests(recipe))] == ["ConfigMap", "JobSet"]
+    kinds = ["ConfigMap", "JobSet", *["Service"] * bool(tpuctl.load_recipe(recipe).serve)]
+    assert [entry["kind"] for entry in admit(manifests(recipe))] == kinds
 
 
 def test_every_cluster_option_and_awkward_text_is_admitted(admit):

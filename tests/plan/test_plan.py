@@ -170,7 +170,10 @@ def test_a_batch_that_cannot_be_split_is_rounded():
 @pytest.mark.parametrize(
     ("changes", "says"),
     [
-        (("train=null", "profile=null", "decode.prompts=[hello]"), "times as fast: --set parallelism=auto"),
+        (
+            ("train=null", "profile=null", "decode.prompts=[hello]", "parallelism.data=8"),
+            "times as fast: --set parallelism=auto",
+        ),
         (("train.checkpoint.every=1",), "training will wait"),
         (("train.steps=100000", "cluster.time_limit=1h"), "will reach cluster.time_limit"),
         (("train.steps=100000",), "--set cluster.grace_period=5m"),

@@ -28,14 +28,19 @@ class SavedModel:
         return str(self.folder / "model")
 
 
-@pytest.fixture(scope="session")
-def transformers(tmp_path_factory):
-    """A function from jobs of with_transformers.py to their answers."""
+def reference_python():
     python = tools.conda_env("reference", _CONDA_PACKAGES) / "bin/python"
     subprocess.run(
         [sys.executable, "-m", "uv", "pip", "install", "-q", "--compile-bytecode", "--python", python, *_PIP_PACKAGES],
         check=True,
     )
+    return python
+
+
+@pytest.fixture(scope="session")
+def transformers(tmp_path_factory):
+    """A function from jobs of with_transformers.py to their answers."""
+    python = reference_python()
 
     def ask(*jobs):
         folder = tmp_path_factory.mktemp("transformers")

@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.reference.families import FAMILIES, NEW_TOKENS, PROMPTS, TOKENS
+from tests.workloads.engines import engine_for, logprobs_of
 from tests.workloads.parts import (
     assert_close,
     blueprint_for,
@@ -16,8 +17,7 @@ from tests.workloads.parts import (
 )
 from tpuctl.spec.hf_config import config_from_shape
 from tpuctl.spec.presets import PRESETS
-from tpuctl.spec.tasks import Decode
-from tpuctl_workloads.decode.generator import Generator
+from tpuctl_workloads.decode.requests import Request
 
 pytestmark = pytest.mark.slow
 
@@ -88,17 +88,22 @@ def test_the_comparison_notices_a_missing_feature(saved_models, family, change):
 
 DECODE_MESHES = {
     "gemma3": {"data": 2, "tensor": 4},
+    "gemma2": {"fsdp": 2, "tensor": 2, "tpu_kernels": True},
     "gpt-oss": {"expert": 2, "sequence": 2, "tensor": 2},
     "gpt2": {"fsdp": 8},
 }
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma3-multimodal"])
-def test_cached_greedy_decoding_matches(saved_models, family):
+def test_cached_decoding_matches_transformers_and_the_full_forward_pass(saved_models, family):
     saved = saved_models[family]
     blueprint, params = load_model(saved.weights, layout_of(**DECODE_MESHES.get(family, {})))
-    generator = Generator(blueprint, Decode(prompts=["-"], max_new_tokens=NEW_TOKENS), len(PROMPTS), [-1], seed=0)
-    assert list(generator.generate(params, dict(enumerate(PROMPTS))).values()) == saved.greedy
+    # Three chunks, each longer than the window, and more than one block of a global layer's cache.
+    long = Request(np.random.default_rng(0).integers(259, size=90).tolist(), 6, scores_prompt=True)
+    *greedy, scored = engine_for(blueprint, params, slots=2)([*(Request(ids, NEW_TOKENS) for ids in PROMPTS), long])
+    assert [answer.ids for answer in greedy] == saved.greedy
+    expected = logprobs_of(*load_model(saved.weights), long.prompt + scored.ids)
+    np.testing.assert_allclose(scored.logprobs, expected, rtol=0, atol=2 * LOGIT_TOLERANCE)
 
 
 def test_mxfp4_experts_load(saved_models, transformers, tmp_path):

@@ -20,9 +20,8 @@ from tests.workloads.parts import (
 )
 from tpuctl.spec.mesh import AXES
 from tpuctl.spec.presets import PRESETS
-from tpuctl.spec.tasks import Decode, Lora
+from tpuctl.spec.tasks import Lora
 from tpuctl_workloads.data.lanes import Batch
-from tpuctl_workloads.decode.generator import Generator
 from tpuctl_workloads.kernels import attention, vocabulary
 
 SIZES = {
@@ -194,22 +193,6 @@ def test_an_adapter_is_its_merged_kernel_and_alone_gets_gradients():
     assert len(gradients) == 4
     through_kernel = 2 * np.swapaxes(params["layers.mlp.down.lora_a"], 1, 2) @ of_kernels["layers.mlp.down.kernel"]
     np.testing.assert_allclose(gradients["layers.mlp.down.lora_b"], through_kernel, atol=1e-6)
-
-
-@pytest.mark.slow
-def test_sampled_text_depends_on_the_seed_but_not_on_the_mesh_or_the_batch():
-    def sample(layout, prompts, seed=0, stops=(-1,)):
-        blueprint = blueprint_for(SHAPES["dense"], layout)
-        task = Decode(prompts=["-"], max_new_tokens=40, temperature=1.5)
-        return Generator(blueprint, task, len(prompts), stops, seed).generate(random_params(blueprint), prompts)
-
-    prompts = {0: [1, 2, 3], 1: [1, 2, 3], 2: list(range(20))}
-    together = sample(layout_of(fsdp=4, tensor=2), prompts)
-    assert together[0] != together[1]
-    assert max(map(max, together.values())) < SHAPES["dense"].vocab_size
-    stop = together[1][35]
-    assert sample(layout_of(), {1: prompts[1]}, stops=[stop])[1] == together[1][: together[1].index(stop)]
-    assert sample(layout_of(), {1: prompts[1]}, seed=1)[1] != together[1]
 
 
 def test_bfloat16_stays_close_to_float32():

@@ -1,10 +1,17 @@
 """The real steps, compiled for real slices by the real TPU compiler. Nothing here runs on a TPU."""
 
+import jax
 import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import tpuctl
 from tpuctl.backends import compiling
+from tpuctl.spec.generation import ENGINE_STEPS
 from tpuctl.spec.loading import load, shipped_recipes
+from tpuctl.spec.slices import resolve_slice
+from tpuctl_workloads.ahead.steps import devices_of
+from tpuctl_workloads.ahead.traffic import largest_copy, traffic_of
 
 pytestmark = pytest.mark.slow
 
@@ -41,20 +48,16 @@ def has_kernel(step, name):
 
 def assert_fits(plan):
     assert plan.fits and plan.source == "compiler" and plan.hbm_bytes < plan.hbm_limit_bytes
-    assert has_kernel(plan.compiled["train"], "splash")
+    assert "train" not in plan.compiled or has_kernel(plan.compiled["train"], "splash")
 
 
 def test_the_gemma3_recipe_trains_and_decodes_within_a_v5e_chip_as_estimated():
     plan = compiled("gemma3-v5e8")
     assert_fits(plan)
     steps = plan.compiled
-    assert has_kernel(steps["prefill"], "splash")
     # The weights and Adam's two moments, split over 8 chips, are updated in place; so is the cache.
     assert steps["train"]["aliased_bytes"] == pytest.approx(12 * 1e9 / 8, rel=0.01)
-    assert (
-        steps["generate"]["aliased_bytes"]
-        > steps["generate"]["argument_bytes"] - steps["prefill"]["argument_bytes"] - 1e5
-    )
+    assert steps["generate"]["aliased_bytes"] == plan.tasks["decode"].memory["kv_cache"]
     assert tpuctl.plan_recipe(load("gemma3-v5e8")).hbm_bytes == pytest.approx(plan.hbm_bytes, rel=0.15)
 
 
@@ -90,6 +93,42 @@ def test_each_family_compiles_with_few_layers(model, slice_, axes):
     assert_fits(plan)
     assert has_kernel(plan.compiled["train"], "gmm") == ("oss" in model)
     assert "all-to-all" in plan.compiled["train"]["collectives"] or "sequence" not in axes
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        ("gemma3-270m-decode-v5e8", ["parallelism={data: 4, tensor: 2}"]),
+        ("gpt-oss-20b-serve-v6e8", ["parallelism={data: 2, tensor: 4}"]),
+        ("gpt3-6b-decode-v6e8", ["model.quantization=int8"]),
+    ],
+)
+def test_a_generation_step_reads_the_weights_and_the_cache_once_where_they_are(recipe, changes):
+    plan = compiled(recipe, *changes)
+    ((task, held),) = plan.tasks.items()
+    prefill, step = (plan.compiled[name] for name in ENGINE_STEPS[task])
+    weights, cache = held.memory["weights"], held.memory["kv_cache"]
+    assert plan.fits and step["aliased_bytes"] == prefill["aliased_bytes"] == cache
+    assert step["argument_bytes"] == pytest.approx(weights + cache, rel=0.03)
+    assert 0.9 < step["moved_bytes"] / step["argument_bytes"] < 1.2
+    assert step["largest_copy_bytes"] < min(weights, cache) / 100
+    assert step["collective_bytes"] < weights / 50
+    assert sum(held.memory.values()) == pytest.approx(plan.hbm_bytes, rel=0.15)
+
+
+def test_the_count_of_bytes_notices_a_copy_and_a_gather():
+    mesh = Mesh(devices_of(resolve_slice("v5e-4")), "x")
+    array = jax.ShapeDtypeStruct((64, 8192, 1024), "bfloat16", sharding=NamedSharding(mesh, P(None, "x")))
+    shard = 64 * 8192 * 1024 * 2 // 4
+
+    def figures(**options):
+        text = jax.jit(lambda a: a.at[3].set(1), **options).lower(array).compile().as_text()
+        return traffic_of(text, 1).total() / shard, largest_copy(text) / shard
+
+    in_place, copied = figures(donate_argnums=0), figures()
+    assert in_place[0] < 0.1 and in_place[1] == 0
+    assert copied[0] >= 2 and copied[1] == 1
+    assert figures(out_shardings=NamedSharding(mesh, P()))[1] >= 4
 
 
 def test_the_compilers_own_out_of_memory_error_is_understood():

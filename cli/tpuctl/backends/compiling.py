@@ -18,8 +18,9 @@ import platformdirs
 
 from tpuctl.backends.extras import require_extra
 from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.spec.generation import Serve
 from tpuctl.spec.host import WORKLOAD_MODULE
-from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.recipe import TASKS, Recipe
 from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.tasks import TrainData
 from tpuctl.spec.tuning import LIBTPU_ARGS, libtpu_arguments
@@ -39,6 +40,8 @@ _NOT_COMPILED_IN: Any = {
         "optimizer": {"learning_rate", "warmup_steps", "schedule", "decay_until", "final_fraction"},
     },
     "eval": {"data", "every", "steps"},
+    "decode": {"temperature", "top_k", "top_p", "stop", "logprobs"},
+    "serve": set(Serve.model_fields) - {"batch_size", "max_length"},
 }
 _FLAG_ERROR = re.compile(r"^.*(Unknown command line flag|Illegal value|Unknown flags? in|Missing the value).*$", re.M)
 
@@ -60,7 +63,7 @@ def compile_request(recipe: Recipe, shape: ModelShape) -> tuple[dict[str, Any], 
     """What the compiler is asked, with all left out that cannot change its answer, and its flags."""
     generation = recipe.slice.resolve().generation
     assert generation and recipe.model
-    tasks = {"model", "slice", "parallelism", "seed", "train", "eval", "decode"}
+    tasks = {"model", "slice", "parallelism", "seed", *TASKS}
     data = recipe.model_dump(mode="json", include=tasks, exclude=_NOT_COMPILED_IN, exclude_none=True)
     flags = {LIBTPU_ARGS: libtpu_arguments(generation.name, recipe.env.get(LIBTPU_ARGS, ""))}
     return {"recipe": data, "shape": shape.model_dump(mode="json")}, flags | {

@@ -4,7 +4,12 @@ from importlib.util import find_spec
 
 from tpuctl.spec.errors import TpuctlError
 
-_MODULES = {"workload": ("jax", "flax", "grain", "tokenizers"), "tpu": ("libtpu",), "profile": ("xprof",)}
+_MODULES = {
+    "workload": ("jax", "flax", "grain", "tokenizers"),
+    "tpu": ("libtpu",),
+    "profile": ("xprof",),
+    "serve": ("fastapi", "uvicorn", "gradio", "prometheus_client"),
+}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -88,13 +88,29 @@ class KubeApi:
     def create(self, path: str, body: Any, *, dry_run: bool = False) -> Any:
         return json.loads(self.request("POST", path, body, fieldValidation="Strict", dryRun="All" if dry_run else None))
 
-    def delete(self, path: str) -> None:
-        """The object stays, marked as deleted, until all that it owns is gone."""
+    def delete(self, path: str, *, waits: bool = True) -> None:
+        """If it `waits`, the object stays, marked as deleted, until all that it owns is gone."""
         try:
-            self.request("DELETE", path, propagationPolicy="Foreground")
+            self.request("DELETE", path, propagationPolicy="Foreground" if waits else "Background")
         except ApiError as error:
             if error.status != 404:
                 raise
+
+    def socket_to(self, pod: str, port: int) -> Any:
+        """A connection to that port of the pod at that path, through the API server."""
+        from kubernetes.stream.ws_client import portforward_call
+
+        _, url, headers, *_ = self._client.param_serialize(
+            "GET", f"{pod}/portforward", query_params=[("ports", port)], auth_settings=["BearerToken"]
+        )
+        headers = {name.lower(): value for name, value in headers.items()}
+        try:
+            return portforward_call(self._client.configuration, "GET", url, headers=headers).socket(port)
+        except ApiException as error:
+            fix = "It needs the permission to get and create `pods/portforward`."
+            raise Unreachable(
+                f"No port can be forwarded to the server's pod: {str(error.reason)[:200]}", fix
+            ) from error
 
 
 def connect(context: str | None) -> KubeApi:

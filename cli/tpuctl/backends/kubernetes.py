@@ -45,12 +45,15 @@ class KubernetesBackend:
             raise TpuctlError(f"The cluster {api.context} has no JobSet controller.", fix)
         recipe = with_priority_found(objects, recipe)
         target = manifests.Target(folder.name, folder.url, image, namespace, log_image, resume)
-        config_map, jobset = manifests.parse_manifests(manifests.render_manifests(recipe, target))
+        config_map, jobset, *services = manifests.parse_manifests(manifests.render_manifests(recipe, target))
         with _explaining_refusal(objects, recipe):
             api.create(objects.jobsets, jobset, dry_run=True)
             api.create(f"{objects.core}/configmaps", config_map, dry_run=True)
+            for service in () if resume else services:  # That of the last launch may still be there.
+                api.create(f"{objects.core}/services", service, dry_run=True)
         check_references(objects, recipe)
         handle = {"context": api.context, "server": api.server, "namespace": namespace, "jobset": objects.name}
+        handle |= {"service": name_of(services[0])} if services else {}
         return Placement(recipe, handle, image, log_image)
 
     def start(self, folder: RunFolder) -> None:
@@ -58,7 +61,7 @@ class KubernetesBackend:
         recipe = Recipe.model_validate(record.recipe)
         where = (folder.name, folder.url, record.image or "", objects.namespace)
         target = manifests.Target(*where, record.log_image, record.resume, record.first_attempt)
-        config_map, jobset = manifests.parse_manifests(manifests.render_manifests(recipe, target))
+        config_map, jobset, *services = manifests.parse_manifests(manifests.render_manifests(recipe, target))
         with _explaining_refusal(objects, recipe):
             uid = objects.api.create(objects.jobsets, jobset)["metadata"]["uid"]
         try:
@@ -66,6 +69,11 @@ class KubernetesBackend:
             owner = {"apiVersion": jobset["apiVersion"], "kind": jobset["kind"], "name": objects.name, "uid": uid}
             config_map["metadata"]["ownerReferences"] = [owner]
             objects.api.create(f"{objects.core}/configmaps", config_map)
+            for service in services:
+                service["metadata"]["ownerReferences"] = [owner]
+                if record.resume:
+                    objects.api.delete(f"{objects.core}/services/{name_of(service)}", waits=False)
+                objects.api.create(f"{objects.core}/services", service)
             folder.attempt(record.first_attempt).record_start({"uid": uid})
         except BaseException:
             objects.api.delete(objects.jobset)
@@ -93,6 +101,18 @@ class KubernetesBackend:
                 fix = "A node may be down. Run `tpuctl stop` again, or look with `kubectl get pods`."
                 raise TpuctlError(f"The pods of {objects.name} are still there after {seconds} s.", fix)
             time.sleep(0.5)
+
+    @contextlib.contextmanager
+    def reaching(self, folder: RunFolder, port: int, local_port: int = 0) -> Iterator[str]:
+        from tpuctl.backends.port_forward import forwarding
+
+        with forwarding(RunObjects.of(folder), port, local_port) as url:
+            yield url
+
+    def secret(self, folder: RunFolder, name: str) -> str | None:
+        with contextlib.suppress(ApiError):
+            return RunObjects.of(folder).secret(folder.record.recipe["secrets"][name])
+        return None
 
     def uncollected_logs(self, folder: RunFolder, since_seconds: int | None = None) -> list[LogLine]:
         objects = RunObjects.of(folder)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from tpuctl.backends.extras import require_extra
 from tpuctl.backends.protocol import Observation, Placement, Unreachable
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError, listed
+from tpuctl.spec.host import LOOPBACK
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
 from tpuctl.spec.settings import Settings
@@ -43,6 +45,9 @@ class LocalBackend:
             raise InputError(
                 f"command: `{recipe.command[0]}` is not a program on this machine.", "Check its name or path."
             )
+        if recipe.serve:
+            require_extra("serve", "A server on this machine")
+            _check_port(recipe.serve.port)
         if missing := [name for name in recipe.secrets if not os.environ.get(name)]:
             fix = f"Export it, or drop it with `--set secrets.{missing[0]}=null`."
             raise InputError(
@@ -89,6 +94,14 @@ class LocalBackend:
         for leader in self._processes(folder):
             processes.kill_session(leader)
 
+    @contextlib.contextmanager
+    def reaching(self, folder: RunFolder, port: int, local_port: int = 0) -> Iterator[str]:
+        self._processes(folder)  # Raises if it runs on another machine.
+        yield f"http://{LOOPBACK}:{port}"
+
+    def secret(self, folder: RunFolder, name: str) -> str | None:
+        return os.environ.get(name)
+
     def uncollected_logs(self, folder: RunFolder, since_seconds: int | None = None) -> list[LogLine]:
         return []
 
@@ -108,6 +121,14 @@ class LocalBackend:
 
 def _identity_of(folder: RunFolder) -> str:
     return str(Path(folder.url).resolve()) if folder.is_on_disk else folder.url
+
+
+def _check_port(port: int) -> None:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError as error:
+        fix = "Stop what uses it, or choose another: --set serve.port=0 takes any free one."
+        raise InputError(f"serve.port: {port} cannot be used: {os.strerror(error.errno or 0)}.", fix) from None
 
 
 def _check_hardware(slice_: Slice) -> None:

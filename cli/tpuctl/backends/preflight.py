@@ -1,5 +1,6 @@
 """What can be learnt from a recipe's files before any chip is asked for."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +12,16 @@ from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import InputError, Key, Problem, TpuctlError, dotted, overlap
 from tpuctl.spec.locations import BYTES, GCS, RUN, is_local
 from tpuctl.spec.recipe import Model, Recipe
+from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.tasks import Corpus
 from tpuctl.store.chat_template import BYTES_SPECIAL_TOKENS, ChatTemplate
 from tpuctl.store.data_files import find_data_files
 from tpuctl.store.documents import ChatDocument, Messages, first_documents
 from tpuctl.store.model_files import HubUnavailable, ModelFiles, read_template
-from tpuctl.store.model_source import resolve_model
+from tpuctl.store.model_source import check_adapter, resolve_model
 from tpuctl.store.output import Output
 from tpuctl.store.places import StoreError, place
+from tpuctl.store.prompt_rows import parse_prompt, rows_of
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +32,12 @@ _NO_TEMPLATE = ("chats need a template, and the tokenizer has none.", "Set `mode
 
 def with_checkpoint_found(model: Model, output: Output) -> Model:
     """`run:NAME[@STEP]` replaced by the checkpoint's own location."""
-    if model.weights and model.weights.startswith(RUN):
-        return model.model_copy(update={"weights": output.checkpoint(model.weights).folder.url})
-    return model
+    adapters = {name: _found(location, output) for name, location in model.adapters.items()}
+    return model.model_copy(update={"weights": model.weights and _found(model.weights, output), "adapters": adapters})
+
+
+def _found(location: str, output: Output) -> str:
+    return output.checkpoint(location).folder.url if location.startswith(RUN) else location
 
 
 def warn_of_waste(recipe: Recipe) -> None:
@@ -53,6 +59,9 @@ def check_files(
     chats = [prompt.as_written() for prompt in (recipe.decode.prompts if recipe.decode else []) if prompt.messages]
     for key, corpus in recipe.corpora.items():
         chats += preflight.attempt(key, corpus.path, partial(_sampled_chats, corpus)) or []
+    if recipe.decode and (prompts := recipe.decode.corpus):
+        sample = partial(_sampled_prompts, prompts, recipe.adapter_names)
+        chats += preflight.attempt(("decode", "prompts_file"), prompts.path, sample) or []
     if recipe.model and not recipe.command and not any(key[:1] == ("model",) for key in broken):
         preflight.check_model(recipe.model, chats)
     return preflight.problems
@@ -68,9 +77,13 @@ class _Preflight:
     problems: list[Problem] = field(default_factory=list)
 
     def check_model(self, model: Model, chats: list[Messages]) -> None:
+        base = model.model_copy(update={"adapters": {}})
         source = self.attempt(
-            ("model", "weights"), model.weights, lambda: resolve_model(with_checkpoint_found(model, self.output))
+            ("model", "weights"), model.weights, lambda: resolve_model(with_checkpoint_found(base, self.output))
         )
+        for name, location in model.adapters.items():
+            shape = source.shape if source else model.shape()
+            self.attempt(("model", "adapters", name), location, partial(self._check_adapter, location, shape))
         if source:
             self.problems += find_problems(self.recipe, self.broken, source.shape)
         # Weights that could not be looked at leave both unknown, unless the recipe names them.
@@ -89,6 +102,9 @@ class _Preflight:
                 self.attempt(key, tokenizer, lambda: _check_template(files.chat_template(), files, chats))
             elif tokenizer == BYTES:
                 self.problems.append(Problem(key, *_NO_TEMPLATE))
+
+    def _check_adapter(self, location: str, shape: ModelShape | None) -> None:
+        check_adapter(_found(location, self.output), shape)
 
     def attempt[T](self, key: Key, location: str | None, check: Callable[[], T]) -> T | None:
         is_broken = any(overlap(key, other) for other in self.broken if other)
@@ -121,6 +137,14 @@ def _check_template(source: str | None, tokenizer: ModelFiles | None, chats: lis
     template = ChatTemplate(source, tokenizer.special_tokens() if tokenizer else BYTES_SPECIAL_TOKENS)
     for chat in chats:
         template.render(chat)
+
+
+def _sampled_prompts(corpus: Corpus, adapters: list[str]) -> list[Messages]:
+    """Raises if one of the first rows is bad."""
+    rows = itertools.islice(rows_of(find_data_files(corpus)), _ROWS_SAMPLED)
+    if not (prompts := [parse_prompt(row, adapters).prompt for row in rows]):
+        raise InputError(f"{corpus.path} has no rows.", "Write it again.")
+    return [prompt for prompt in prompts if not isinstance(prompt, str)][:_CHATS_RENDERED]
 
 
 def _sampled_chats(corpus: Corpus) -> list[Messages]:

@@ -1,5 +1,6 @@
 """What every backend does."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,6 +50,12 @@ class Backend(Protocol):
 
     def stop(self, folder: RunFolder) -> None:
         """Gives the hosts time to save, and returns once nothing of the run is left."""
+
+    def reaching(self, folder: RunFolder, port: int, local_port: int = 0) -> AbstractContextManager[str]:
+        """A URL by which this machine reaches that port of host 0, for as long as the block runs."""
+
+    def secret(self, folder: RunFolder, name: str) -> str | None:
+        """The value of one of the recipe's `secrets`, if this user may read it."""
 
     def uncollected_logs(self, folder: RunFolder, since_seconds: int | None = None) -> list[LogLine]:
         """Output that the backend holds, for programs that do not write to the run folder themselves."""

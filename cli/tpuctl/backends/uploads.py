@@ -5,8 +5,9 @@ from pathlib import Path
 from tpuctl.spec.errors import InputError, Key
 from tpuctl.spec.locations import is_local
 from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.tasks import Corpus
 from tpuctl.store.data_files import find_data_files
-from tpuctl.store.model_files import CONFIG, TOKENIZER_FILES, ModelFiles, checkpoint_at
+from tpuctl.store.model_files import CONFIG, PEFT_CONFIG, PEFT_WEIGHTS, TOKENIZER_FILES, ModelFiles, checkpoint_at
 from tpuctl.store.places import Place, place
 from tpuctl.store.run_folder import RunFolder
 
@@ -45,9 +46,12 @@ def _with_tokenizer_named(recipe: Recipe) -> Recipe:
 
 
 def _files(recipe: Recipe, key: Key, location: str) -> dict[str, Path]:
-    if key[-1] == "path":
+    if key[:2] == ("model", "adapters"):
+        names = list(place(location).files()) if checkpoint_at(location) else [PEFT_CONFIG, PEFT_WEIGHTS]
+        return {name: Path(location, name) for name in names}
+    if key[-1] in ("path", "prompts_file"):
         # Numbered, so that they keep their order and no two collide.
-        files = find_data_files(recipe.corpora[key[:-1]])
+        files = find_data_files(recipe.corpora.get(key[:-1]) or Corpus(path=location))
         return {f"{number:06}-{file.place.name}": Path(file.place.url) for number, file in enumerate(files)}
     if key[-1] == "chat_template":
         return {"": Path(location)}

@@ -44,7 +44,7 @@ def validate(source: str, changes: tuple[str, ...], remote: bool, output: str | 
         return
     slice_ = recipe.slice.resolve()
     mesh = describe_mesh(recipe.parallelism.resolve(slice_))
-    work = ", ".join(key for key in ("train", "eval", "decode", "command") if getattr(recipe, key))
+    work = ", ".join(recipe.tasks) or "command"
     hosts = f"{slice_.total_hosts} host{'s' * (slice_.total_hosts > 1)}"
     click.echo(f"{source} is valid: {work} on {slice_} ({hosts}{f', {mesh}' if mesh and not recipe.command else ''}).")
 

@@ -14,6 +14,7 @@ from tpuctl.insight.log_follower import LogFollower
 from tpuctl.insight.run import Run, patiently
 from tpuctl.insight.status import RESTARTED, Status
 from tpuctl.spec.causes import UNREACHABLE
+from tpuctl.spec.host import CHAT_ROUTE
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import place
@@ -35,9 +36,20 @@ def progress_text(status: Status) -> str:
         parts.append(f"step {status.step}/{status.steps}")
     if status.loss is not None and status.tokens_per_second:
         parts += [f"loss {status.loss:.4f}", f"{status.tokens_per_second:,.0f} tokens/s"]
+    if status.answers is not None:
+        parts.append(f"{status.answers:,} answered")
     if status.attempts > 1:
         parts.append(f"{status.attempts} attempts")
     return "  ".join(parts)
+
+
+def how_to_reach(run: Run, status: Status) -> list[str]:
+    if not status.endpoint:
+        return []
+    lines = [f"{status.endpoint}/v1"] + [f"{status.endpoint}{CHAT_ROUTE}/"] * run.recipe["serve"]["chat_page"]
+    if status.backend != "local":
+        return [f"{lines[0]}, inside the cluster", f"from this machine: tpuctl connect {reference(run)}"]
+    return lines
 
 
 def log_text(line: LogLine, many_hosts: bool) -> str:
@@ -61,6 +73,7 @@ def follow(run: Run, timeout: float | None = None, *, detaches: bool = True) -> 
     """Shows progress on stderr until the run ends. A user's own command has no steps, so its output is shown."""
     folder = RunFolder(place(run.url))
     output = LogFollower(folder) if run.recipe.get("command") else None
+    announced: set[str] = set()
     said: deque[str] = deque(maxlen=1)
     with detaching_on_interrupt(run) if detaches else contextlib.nullcontext(), _display() as (show, say):
 
@@ -70,6 +83,9 @@ def follow(run: Run, timeout: float | None = None, *, detaches: bool = True) -> 
                     say(visible(log_text(line, run.hosts > 1)))
             if not status.has_ended:
                 show(status)
+                if status.endpoint and status.endpoint not in announced:
+                    say("\n  ".join(["It serves at", *how_to_reach(run, status)]))
+                    announced.add(status.endpoint)
                 if status.reason and status.reason not in said and not _is_last_word(status):
                     say(visible(explanation(status)))
                     said.append(status.reason)

@@ -102,7 +102,7 @@ def _see_through(run: Run, detach: bool, as_json: bool) -> None:
         return
     status = follow(run)
     if status.state == "succeeded" and not as_json and not run.recipe.get("command"):
-        print_results(run.results())
+        print_results(run)
     _conclude(run, status, as_json)
 
 

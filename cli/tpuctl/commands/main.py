@@ -19,6 +19,7 @@ _SECTIONS = {
         "wait": "launching",
         "stop": "ending",
         "resume": "launching",
+        **dict.fromkeys(("connect", "bench"), "serving"),
     },
     "After a run": dict.fromkeys(("results", "checkpoints", "profile", "collect", "export"), "reading")
     | {"delete": "ending"},

@@ -8,7 +8,7 @@ import click
 from tpuctl.backends.planning import as_flags, describe_choices, make_plan
 from tpuctl.commands.options import json_option, output_option, recipe_argument, set_option
 from tpuctl.commands.printing import duration, magnitude, print_facts, print_json, print_table, size
-from tpuctl.plan.estimate import ASSUMED_EVAL_ROWS
+from tpuctl.plan.estimate import ASSUMED_EVAL_ROWS, ASSUMED_PROMPTS
 from tpuctl.plan.memory import PARTS
 from tpuctl.plan.report import Option, Plan, TaskPlan, checked_prices
 from tpuctl.spec.loading import load
@@ -16,7 +16,7 @@ from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.settings import load_settings
 from tpuctl.spec.slices import GIB
 
-_STEPS = {"train": "a step", "eval": "a batch", "decode": "a token"}
+_STEPS = {"train": "a step", "eval": "a batch", "decode": "a token", "serve": "a token"}
 _BOUNDS = {"hbm": "HBM bandwidth", "ici": "the links between chips (ICI)", "network": "the network between slices"}
 
 
@@ -75,6 +75,7 @@ def _print_plan(found: Plan) -> None:
         cost = "" if found.cost is None else f", costing {_amount(found.cost)}"
         total = f"{duration(found.seconds)}, {_amount(found.chip_hours)} chip-hours{cost}"
         total += f"; an evaluation without `steps` counts as {ASSUMED_EVAL_ROWS} rows" * ("eval" in found.tasks)
+        total += f"; a server or a file of prompts counts as {ASSUMED_PROMPTS}" * found.assumes_prompts
         print_facts({name: _speed(name, task) for name, task in found.tasks.items()} | {"in all": total})
     for warning in found.warnings:
         click.echo(f"Warning: {warning}", err=True)

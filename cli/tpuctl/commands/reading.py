@@ -6,23 +6,33 @@ from typing import Any
 
 import click
 
+from tpuctl.bench.figures import Bench
 from tpuctl.commands.options import json_option, run_argument
 from tpuctl.commands.printing import duration, number, print_json, print_table, size, visible
+from tpuctl.commands.serving import print_bench
 from tpuctl.insight.run import Run
 from tpuctl.store.collect import PARTS
 
-_ROWS_SHOWN = 10
+_ROWS_SHOWN, _TEXTS_SHOWN, _LONGEST_PROMPT_SHOWN = 10, 20, 400
 
 
 @click.command()
 @run_argument
+@click.option("--jsonl", "as_lines", is_flag=True, help="Print the generated rows alone, one on each line.")
 @json_option
-def results(run: Run, as_json: bool) -> None:
+def results(run: Run, as_lines: bool, as_json: bool) -> None:
     """Show a run's metrics and generated text."""
-    print_json(run.results()) if as_json else print_results(run.results())
+    if as_lines:
+        for row in run.generated():
+            click.echo(json.dumps(row))
+    elif as_json:
+        print_json(run.results())
+    else:
+        print_results(run)
 
 
-def print_results(results: dict[str, list[dict[str, Any]]]) -> None:
+def print_results(run: Run) -> None:
+    results = run.results(most_generated=_TEXTS_SHOWN + 1)
     if not any(results.values()):
         click.echo("The run has no results.", err=True)
     if rows := _spread(results["train"]):
@@ -49,9 +59,24 @@ def print_results(results: dict[str, list[dict[str, Any]]]) -> None:
             ([r["step"], number(r["loss"], ".4f"), number(r["perplexity"], ",.2f"), f"{r['tokens']:,}"] for r in rows),
         )
         click.echo()
-    for row in results["decode"]:
+    for row in results["decode"][:_TEXTS_SHOWN]:
         prompt = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
-        click.echo(visible(f"{json.dumps(prompt, ensure_ascii=False)} → {json.dumps(row['text'], ensure_ascii=False)}"))
+        answer = f"refused: {row['error']}" if "error" in row else json.dumps(row["text"], ensure_ascii=False)
+        click.echo(visible(f"{json.dumps(_shortened(prompt), ensure_ascii=False)} → {answer}"))
+    if len(results["decode"]) > _TEXTS_SHOWN:
+        click.echo(f"These are the first {_TEXTS_SHOWN}; `tpuctl results --jsonl` has all.")
+    for row in results["decoding"]:
+        first = f", first token after {duration(row['first_token_seconds'])}" if row["first_token_seconds"] else ""
+        speed = f"{row['tokens_per_second']:,.0f} tokens/s{first}, peak memory {size(row['memory_bytes'])}"
+        click.echo(f"\n{row['tokens']:,} tokens for {row['prompts']:,} prompts in {duration(row['seconds'])}: {speed}.")
+        if row["refused"]:
+            click.echo(f"Warning: {row['refused']:,} prompts were refused; their rows have an `error`.", err=True)
+    for figures in results["bench"][-1:]:
+        print_bench(Bench.model_validate(figures))
+
+
+def _shortened(prompt: str) -> str:
+    return prompt if len(prompt) <= _LONGEST_PROMPT_SHOWN else f"…{prompt[-_LONGEST_PROMPT_SHOWN:]}"
 
 
 def _spread(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

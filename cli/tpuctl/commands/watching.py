@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from tpuctl.commands.following import detaching_on_interrupt, log_text
+from tpuctl.commands.following import detaching_on_interrupt, how_to_reach, log_text
 from tpuctl.commands.options import json_option, output_option, run_argument
 from tpuctl.commands.printing import ago, duration, number, print_facts, print_json, print_table, visible
 from tpuctl.insight.run import Run
@@ -47,6 +47,8 @@ def show_status(run: Run, as_json: bool) -> None:
         "reason": status.reason,
         "evidence": "\n".join(status.evidence) or None,
         "fix": status.fix,
+        "serves at": "\n".join(how_to_reach(run, status)) or None,
+        "answered": number(status.answers, ","),
         "step": _step(status),
         "loss": number(status.loss, ".4f"),
         "tokens/s": number(status.tokens_per_second, ",.0f"),

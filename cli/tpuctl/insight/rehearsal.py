@@ -1,5 +1,7 @@
 """A rehearsal on this machine: a shrunk model with the real tokenizer and data, every task, and one restart."""
 
+import itertools
+import json
 import logging
 import os
 import shutil
@@ -13,6 +15,7 @@ from pydantic import BaseModel
 from tpuctl.backends.launching import start_run
 from tpuctl.backends.planning import planned_for_launch, shape_of
 from tpuctl.backends.preflight import check_files, with_checkpoint_found
+from tpuctl.bench.load import Load
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status
 from tpuctl.plan.shrinking import shrunk
@@ -22,14 +25,17 @@ from tpuctl.spec.locations import BYTES, SYNTHETIC
 from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.settings import Settings
+from tpuctl.store.data_files import find_data_files
 from tpuctl.store.model_files import HubUnavailable, ModelFiles
 from tpuctl.store.model_source import resolve_model
 from tpuctl.store.output import Output
+from tpuctl.store.prompt_rows import parse_prompt, rows_of
 
 log = logging.getLogger(__name__)
 
 _UNTIL_STOPPED = 10**6
 _COMMAND_SECONDS = 45
+_PROMPTS = 16
 
 
 class Rehearsal(BaseModel):
@@ -56,6 +62,7 @@ def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status]
     here = settings.model_copy(update={"output": str(scratch), "on": "local"})
     run: Run | None = None
     try:
+        small = _with_few_prompts(small, scratch)
         run = Run(start_run(_until_stopped(small), "rehearsal", here, files_checked=True))
         if small.train and _stop_after_a_step(run):
             log.info("It trained, and stopped when told to. Resuming it, for the other tasks.")
@@ -63,13 +70,15 @@ def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status]
             checked.append(
                 "a save on SIGTERM, and a restart from it" if small.train.checkpoint.enabled else "a restart"
             )
-        status = follow(run)
+        status = _serve_a_request(run) if small.serve else follow(run)
     except BaseException:
         if run:
             run.stop()
         shutil.rmtree(scratch)
         raise
-    passed = status.state == "succeeded" or bool(recipe.command and status.kind == causes.TIME_LIMIT)
+    passed = status.state == ("stopped" if small.serve else "succeeded") or bool(
+        recipe.command and status.kind == causes.TIME_LIMIT
+    )
     if passed:
         run.delete()
         shutil.rmtree(scratch)
@@ -102,9 +111,30 @@ def _small_recipe(recipe: Recipe, settings: Settings, not_checked: list[str]) ->
         not_checked.append(f"the tokenizer, for which `bytes` stood in. {error.message}")
     if unmounted:
         not_checked.append(f"{listed(map(dotted, unmounted), 'and')}, which only the pods have mounted")
-        changes |= {key[:2]: SYNTHETIC for key in unmounted if key[0] != "model"}
+        changes |= {key[:2]: SYNTHETIC for key in unmounted if key[0] in ("train", "eval")}
+    if ("decode", "prompts_file") in unmounted:
+        changes |= {("decode", "prompts_file"): None, ("decode", "prompts"): ["Hello"]}
+    if recipe.model.adapters:
+        not_checked.append("the adapters' values")
     changes |= {("model", "tokenizer"): tokenizer, ("model", "chat_template"): template}
     return shrunk(recipe, shape_of(recipe, settings)).edited(changes)
+
+
+def _with_few_prompts(recipe: Recipe, scratch: Path) -> Recipe:
+    if not (recipe.decode and (corpus := recipe.decode.corpus)):
+        return recipe
+    rows = itertools.islice(rows_of(find_data_files(corpus)), _PROMPTS)
+    prompts = (parse_prompt(row, None).prompt for row in rows)
+    (file := scratch / "prompts.jsonl").write_text("".join(f"{json.dumps({'prompt': each})}\n" for each in prompts))
+    return recipe.edited({("decode", "prompts_file"): str(file)})
+
+
+def _serve_a_request(run: Run) -> Status:
+    while not (status := run.status()).has_ended and not status.endpoint:
+        time.sleep(0.1)
+    if status.endpoint:
+        run.bench(Load(requests=2, concurrency=2, warmup=0, prompt_tokens=8, max_tokens=4))
+    return run.stop()
 
 
 def _until_stopped(recipe: Recipe) -> Recipe:
@@ -114,7 +144,9 @@ def _until_stopped(recipe: Recipe) -> Recipe:
         ("profile",): None,
         ("cluster", "time_limit"): 900,
     }
-    return recipe.edited(endless) if recipe.train else recipe
+    if recipe.train:
+        return recipe.edited(endless)
+    return recipe.edited({("cluster", "time_limit"): 900}) if recipe.serve else recipe
 
 
 def _stop_after_a_step(run: Run) -> bool:
@@ -133,7 +165,7 @@ def _remaining_tasks(recipe: Recipe, run: Run) -> list[str]:
 def _what_ran(recipe: Recipe, status: Status) -> list[str]:
     if recipe.command:
         return [f"your command, for {_COMMAND_SECONDS} s" if status.kind == causes.TIME_LIMIT else "your command"]
-    tasks = [task for task in ("train", "profile", "eval", "decode") if getattr(recipe, task)]
+    tasks = [task for task in ("train", "profile", "eval", "decode", "serve") if getattr(recipe, task)]
     inputs = [f"the tokenizer {recipe.model.tokenizer}"] if recipe.model and recipe.reads_text else []
     return [
         f"{listed(tasks, 'and')}, with a small model of the same kind",

@@ -1,10 +1,13 @@
 """A run, as the commands and the Python API see it."""
 
 import contextlib
+import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +15,15 @@ from typing import Any
 from tpuctl.backends.exporting import export_checkpoint
 from tpuctl.backends.protocol import Unreachable, backend_named
 from tpuctl.backends.resuming import resume_run
+from tpuctl.bench.figures import Bench
+from tpuctl.bench.load import Load
+from tpuctl.insight.capturing import capture_trace
 from tpuctl.insight.diagnosis import Diagnosis, diagnose
 from tpuctl.insight.log_follower import LogFollower, keep_backend_logs
 from tpuctl.insight.profile import ProfileSummary, summarise_profile
 from tpuctl.insight.status import SILENCE, Status, status_of
 from tpuctl.spec import causes
-from tpuctl.spec.errors import InputError
+from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.settings import load_settings
 from tpuctl.store.collect import PARTS, OnProgress, collect
 from tpuctl.store.logs import LogLine
@@ -26,6 +32,8 @@ from tpuctl.store.records import Ending
 from tpuctl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_SERVING_STEPS_TRACED = 20
 
 
 def patiently[T](read: Callable[[], T], deadline: float = math.inf) -> T:
@@ -159,9 +167,47 @@ class Run:
             yield from patiently(partial(follower.new_lines, tail))
             tail = None
 
-    def results(self) -> dict[str, list[dict[str, Any]]]:
-        """The rows of `train`, `eval` and `decode`. A step appears once, also after a restart."""
-        return {task: self._folder.results(task) for task in ("train", "eval", "decode")}
+    def results(self, most_generated: int | None = None) -> dict[str, list[dict[str, Any]]]:
+        """The rows of each task, a step once, also after a restart; `decoding` and `bench` have figures of speed."""
+        folder = self._folder
+        rows = {"train": folder.results("train"), "eval": folder.results("eval")}
+        rows["decode"] = list(itertools.islice(self.generated(), most_generated))
+        return rows | {"decoding": folder.results("decoding"), "bench": folder.benches()}
+
+    def generated(self) -> Iterator[dict[str, Any]]:
+        """The decode task's rows in order, without holding them all."""
+        return self._folder.generated()
+
+    def connect(self, port: int = 0) -> AbstractContextManager[str]:
+        """Waits until the run serves. Its URL then works from this machine for as long as the block runs."""
+        if "serve" not in self.recipe:
+            raise InputError(f"{self.name} has no `serve` task.", f"Launch a server with `weights: run:{self.name}`.")
+        for number, status in enumerate(self._statuses()):
+            if status.endpoint:
+                backend = backend_named(self._folder.record.backend)
+                return backend.reaching(self._folder, int(status.endpoint.rpartition(":")[2]), port)
+            if not number and not status.has_ended:
+                log.info("Waiting for %s to serve; it is %s.", self.name, status.phase or status.state)
+        raise TpuctlError(f"{self.name} does not serve: its state is {status.state}.", f"tpuctl resume {self.name}")
+
+    def bench(self, load: Load | None = None, *, save: bool = False, profile: bool = False) -> Bench:
+        """Loads the run's server. With `profile`, a trace is captured under the same load, after the measurement."""
+        from tpuctl.bench.measuring import measure
+
+        with self.connect() as url:
+            capture = partial(capture_trace, self._folder, _SERVING_STEPS_TRACED) if profile else None
+            bench, responses = measure(url, load or Load(), self._api_key(), capture)
+        bench.target = self.name
+        if save:
+            bench.saved = self._folder.add_bench(bench.model_dump(mode="json"), responses).url
+        return bench
+
+    def _api_key(self) -> str | None:
+        if not (name := self.recipe["serve"].get("api_key")):
+            return None
+        if not (key := backend_named(self._folder.record.backend).secret(self._folder, name) or os.environ.get(name)):
+            raise InputError(f"{self.name} has an API key, which cannot be read from here.", f"Export it as {name}.")
+        return key.strip()
 
     def checkpoints(self) -> list[dict[str, Any]]:
         checkpoints = self._folder.checkpoints

@@ -13,9 +13,10 @@ from tpuctl.insight.log_follower import keep_backend_logs
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import TpuctlError
+from tpuctl.spec.host import LOOPBACK
 from tpuctl.store.attempts import Attempt
 from tpuctl.store.output import Output
-from tpuctl.store.records import Ending, Heartbeat, State, now
+from tpuctl.store.records import Ending, Heartbeat, RunRecord, State, now
 from tpuctl.store.run_folder import RunFolder
 from tpuctl.store.summaries import Summary
 
@@ -40,6 +41,8 @@ class Status(BaseModel):
     loss: float | None
     tokens_per_second: float | None
     goodput: Goodput | None = None
+    answers: int | None = None
+    endpoint: str | None = None
     slice: str
     backend: str
     folder: str
@@ -80,6 +83,8 @@ def status_of(folder: RunFolder) -> Status:
         loss=beat and beat.loss,
         tokens_per_second=beat and beat.tokens_per_second,
         goodput=_goodput(folder, heard, seen.state),
+        answers=beat and beat.answers,
+        endpoint=_endpoint(record, current) if current and seen.state == "running" else None,
         slice=slice_["type"] if slice_["count"] == 1 else f"{slice_['count']} × {slice_['type']}",
         backend=record.backend,
         folder=folder.url,
@@ -108,6 +113,18 @@ def attempt_cause(folder: RunFolder, number: int) -> Cause | None:
         return _in_the_log(folder, number, Cause(causes.CRASH, "Its pods crashed or were disrupted."))
     failure = folder.attempt(number).cause(record.hosts)
     return failure.cause if failure else None
+
+
+def _endpoint(record: RunRecord, beat: Heartbeat) -> str | None:
+    """While it takes requests. That of a pod is an address inside its cluster."""
+    if not beat.port or beat.phase not in ("serving", "profiling"):
+        return None
+    handle = record.handle
+    return (
+        f"http://{handle['service']}.{handle['namespace']}.svc:{beat.port}"
+        if "service" in handle
+        else f"http://{LOOPBACK}:{beat.port}"
+    )
 
 
 def _keep_summary(folder: RunFolder, status: Status) -> None:

@@ -1,4 +1,4 @@
-"""A run as a ConfigMap and a JobSet: one Job for each slice, one pod for each host."""
+"""A run as a ConfigMap and a JobSet: one Job for each slice, one pod for each host. A server has a Service too."""
 
 import json
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tpuctl.spec.cluster import Cluster, Mount, Patch
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.exit_codes import FREE_EXITS, FatalExit
 from tpuctl.spec.locations import GCS
-from tpuctl.spec.names import REPLICATED_JOB, jobset_name
+from tpuctl.spec.names import REPLICATED_JOB, jobset_name, service_name
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.slices import Slice
 
@@ -22,7 +22,7 @@ CHIP_RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 RUN_FOLDER_KEY = "tpuctl/run-folder"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ACCELERATOR_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
-# Annotations that the JobSet and Job controllers put on each pod.
+# Annotations that the JobSet and Job controllers put on each pod. The last two are labels too.
 ATTEMPT_KEY = "jobset.sigs.k8s.io/restart-attempt"
 SLICE_KEY = "jobset.sigs.k8s.io/job-index"
 HOST_KEY = "batch.kubernetes.io/job-completion-index"
@@ -33,6 +33,7 @@ _RECIPE_FILE = "recipe.json"
 _MAX_CONFIG_MAP_BYTES = 1_000_000
 _KEEP_FINISHED_SECONDS = 7 * 86400
 _COORDINATOR_PORT = 8482
+_HTTP, _FIRST_UNPRIVILEGED_PORT = "http", 1024
 _TPU_PORTS = {"tpu-ici": 8471, "megascale": 8080, "tpu-metrics": 8431}
 _CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
 # The user's words are arguments, which the shell never reads. After `exec`, signals reach their program directly.
@@ -67,6 +68,7 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
     resource = CHIP_RESOURCES.get(slice_.platform)
     # In a user's own image no supervisor of ours runs, so its exit codes mean nothing and it records no end.
     own_words = [_literal(word) for word in recipe.command] if recipe.command and recipe.image else None
+    serves = {_HTTP: _served_port(recipe.serve.port)} if recipe.serve else {}
     values: dict[str, Any] = {
         "name": name,
         "namespace": target.namespace,
@@ -92,7 +94,8 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
         "node_selector": _node_selector(slice_, cluster),
         "tolerated_taints": list(filter(None, [resource, _CAPACITY_LABELS.get(cluster.capacity or "")])),
         "chip_resource": resource,
-        "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}),
+        "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}) | serves,
+        "probe": serves and {"path": host.HEALTH_ROUTE, "port": _HTTP},
         "variables": {key: _literal(value) for key, value in _variables(recipe, slice_, name, target).items()},
         "pod_fields": _pod_fields(slice_),
         "secrets": {variable: reference.split("/") for variable, reference in recipe.secrets.items()},
@@ -104,7 +107,21 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
     config_map, jobset = (render_template(f"{kind}.yaml.j2", values) for kind in ("recipe-configmap", "jobset"))
     if cluster.patch != Patch():
         jobset = quoted(apply_patch(parse_manifests(jobset)[0], cluster.patch), indent=2) + "\n"
-    return f"{config_map}---\n{jobset}"
+    if not serves:
+        return f"{config_map}---\n{jobset}"
+    values |= {"name": service_name(target.run, slice_), "selector": first_pod_labels(name), "port": serves[_HTTP]}
+    return f"{config_map}---\n{jobset}---\n{render_template('service.yaml.j2', values)}"
+
+
+def first_pod_labels(jobset: str) -> dict[str, str]:
+    return {"jobset.sigs.k8s.io/jobset-name": jobset, SLICE_KEY: "0", HOST_KEY: "0"}
+
+
+def _served_port(port: int) -> int:
+    if port < _FIRST_UNPRIVILEGED_PORT or port in (_COORDINATOR_PORT, *_TPU_PORTS.values()):
+        why = "JAX or the TPU's runtime uses it" if port >= _FIRST_UNPRIVILEGED_PORT else "it must be 1024 or more"
+        raise InputError(f"serve.port: a pod cannot serve on {port}: {why}.", "Use 8000, say.")
+    return port
 
 
 def parse_manifests(text: str) -> list[Any]:
@@ -120,7 +137,7 @@ def _recipe_json(recipe: Recipe) -> str:
     text = json.dumps(recipe.as_data(), ensure_ascii=False)
     if len(text.encode()) > _MAX_CONFIG_MAP_BYTES:
         raise InputError(
-            "The resolved recipe is over the 1 MB that a ConfigMap holds.", "Use fewer or shorter prompts."
+            "The resolved recipe is over the 1 MB that a ConfigMap holds.", "Move the prompts to `decode.prompts_file`."
         )
     return text
 

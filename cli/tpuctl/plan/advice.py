@@ -28,6 +28,7 @@ def changes_that_fit(recipe: Recipe, shape: ModelShape) -> list[Change]:
     smaller = list(_smaller_batches(recipe, best_estimate(recipe, shape)))
     together = [(*freedom, *any_mesh, *batch) for batch in [(), *smaller]]
     lora = ("train.lora.rank=16",) if recipe.train and not recipe.train.lora else None
+    may_quantize = bool(recipe.generating and not recipe.train and recipe.model and not recipe.model.quantization)
     slice_ = recipe.slice.resolve()
     larger = [s for s in common_slices() if s.generation == slice_.generation and s.chips > slice_.chips]
     exact: dict[str, list[tuple[str, ...]]] = {
@@ -41,6 +42,7 @@ def changes_that_fit(recipe: Recipe, shape: ModelShape) -> list[Change]:
     others: dict[str, list[tuple[str, ...]]] = {
         "several at once": [] if found else together,
         "train an adapter": [(*lora, *more) for more in [(), *smaller, *together]] if lora else [],
+        "int8 weights": [("model.quantization=int8", *more) for more in [(), *smaller, *together]] * may_quantize,
         "a rounder batch": [] if found else list(_rounder_batches(recipe, (*freedom, *any_mesh))),
     }
     found += [change for what, options in others.items() if (change := _first_that_fits(recipe, shape, what, options))]
@@ -88,7 +90,7 @@ def _smaller_batches(recipe: Recipe, estimate: Estimate) -> Iterator[tuple[str, 
         options.append([(f"train.accumulate={count}",) for count in counts])
     sizes = {
         "eval": recipe.eval and recipe.eval.batch_size,
-        "decode": recipe.decode and recipe.decode.rows(estimate.shards.slice.total_chips),
+        **{name: size.slots for name, size in estimate.engines.items()},
     }
     for task, rows in sizes.items():
         if task in tight and (rows := rows or (task == "eval" and "train" not in tight and recipe.eval_batch[0])):

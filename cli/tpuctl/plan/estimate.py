@@ -2,28 +2,39 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tpuctl.plan import memory, timing
 from tpuctl.plan.memory import Parts
 from tpuctl.plan.shards import Shards
 from tpuctl.plan.timing import Timing
+from tpuctl.spec.generation import EngineSize
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.sharding import BATCH, size_of
 from tpuctl.spec.slices import Slice
 
 # How far the compiler's temporaries may lie from the estimate, either way. The rest of the memory is exact.
 DOUBT = 0.3
 # Unless `eval.steps` says how much there is. It is a count of rows, so that batch sizes compare fairly.
 ASSUMED_EVAL_ROWS = 1024
+# Of a file or a server, each half as long as it may be; a server's answers take a quarter of its length.
+ASSUMED_PROMPTS = 1024
 _EXACT = ("weights", "optimizer", "kv_cache")
 
 
 def shards_of(recipe: Recipe, shape: ModelShape, slice_: Slice, axes: Mapping[str, int]) -> Shards:
     assert recipe.model
     lora = recipe.train.lora if recipe.train else None
-    return Shards(shape, slice_, axes, 4 if recipe.model.dtype == "float32" else 2, lora)
+    return Shards(
+        shape,
+        slice_,
+        axes,
+        4 if recipe.model.dtype == "float32" else 2,
+        lora,
+        bool(recipe.model.quantization and not recipe.train),
+    )
 
 
 @dataclass(frozen=True)
@@ -47,8 +58,8 @@ class Estimate:
         if recipe.eval:
             while_training = bool(recipe.eval.every)
             tasks["eval"] = memory.eval_memory(shards, *recipe.eval_batch, recipe.train, while_training=while_training)
-        if recipe.decode:
-            tasks["decode"] = memory.decode_memory(shards, *self._decoding, recipe.decode.max_new_tokens)
+        for name, size in self.engines.items():
+            tasks[name] = memory.generation_memory(self._generating, size, sum(recipe.planned_ranks.values()))
         return tasks
 
     @cached_property
@@ -61,21 +72,22 @@ class Estimate:
             tasks["train"] = timing.train_timing(shards, recipe.train, self.remat)
         if recipe.eval:
             tasks["eval"] = timing.forward_timing(shards, *recipe.eval_batch)
-        if recipe.decode:
-            rows, prompt = self._decoding
-            tasks["decode"] = timing.token_timing(shards, rows, prompt + recipe.decode.max_new_tokens)
-        return tasks
+        return tasks | {name: timing.token_timing(self._generating, size) for name, size in self.engines.items()}
 
-    @property
-    def _decoding(self) -> tuple[int, int]:
-        decode = self.recipe.decode
-        assert decode
-        return decode.rows(self.shards.slice.total_chips), decode.prompt_tokens(self.shards.shape.max_positions)
+    @cached_property
+    def engines(self) -> dict[str, EngineSize]:
+        shape, chips = self.shards.shape, self.shards.slice.total_chips
+        return {name: task.engine_size(shape, chips) for name, task in self.recipe.generating.items()}
+
+    @cached_property
+    def _generating(self) -> Shards:
+        is_quantized = bool(self.recipe.model and self.recipe.model.quantization)
+        return self.shards if is_quantized == self.shards.is_quantized else replace(self.shards, is_quantized=True)
 
     def tokens_a_step(self, task: str) -> int:
         if task == "train" and (train := self.recipe.train):
             return train.batch_size * train.sequence_length
-        return math.prod(self.recipe.eval_batch) if task == "eval" else self._decoding[0]
+        return math.prod(self.recipe.eval_batch) if task == "eval" else self.engines[task].slots
 
     @property
     def mfu(self) -> float:
@@ -95,13 +107,14 @@ class Estimate:
             times = recipe.train.steps // recipe.eval.every if recipe.train and recipe.eval.every else 1
             rows = (recipe.eval.steps or 0) * recipe.eval_batch[0] or ASSUMED_EVAL_ROWS
             seconds["eval"] *= rows / recipe.eval_batch[0] * max(times, 1)
-        if seconds and recipe.decode:
-            rows, prompt = self._decoding
-            batch = (
-                timing.forward_timing(self.shards, rows, prompt).seconds
-                + seconds["decode"] * recipe.decode.max_new_tokens
-            )
-            seconds["decode"] = batch * -(-len(recipe.decode.prompts) // rows)
+        for name, size in self.engines.items() if seconds else ():
+            decode = recipe.decode if name == "decode" else None
+            new = decode.max_new_tokens if decode else size.length // 4
+            prompt = size.longest_prompt if decode and decode.prompts else max((size.length - new) // 2, 1)
+            count = len(decode.prompts) if decode and decode.prompts else ASSUMED_PROMPTS
+            prefills = -(-count // size_of(self.shards.mesh, BATCH))
+            seconds[name] *= new * -(-count // size.slots)
+            seconds[name] += prefills * timing.prefill_seconds(self._generating, size, prompt)
         return seconds
 
     @property

@@ -4,11 +4,14 @@ Weights, optimizer, gradients, kept activations and the cache follow from the sh
 at once is the compiler's choice, and is counted here as it usually falls out.
 """
 
+from dataclasses import replace
+
 from tpuctl.plan.shards import Shards
+from tpuctl.spec.generation import SCORED_AT_ONCE, EngineSize
 from tpuctl.spec.shapes import round_up
 from tpuctl.spec.sharding import HEADS, TPU_LANES, size_of
-from tpuctl.spec.tasks import KEPT, Optimizer, Train
-from tpuctl.spec.tuning import LOSS_CHUNK_TOKENS, looks_up_by_columns, prompt_bucket
+from tpuctl.spec.tasks import KEPT, Lora, Optimizer, Train
+from tpuctl.spec.tuning import LOSS_CHUNK_TOKENS, looks_up_by_columns
 
 type Parts = dict[str, int]
 
@@ -77,22 +80,28 @@ def eval_memory(shards: Shards, rows: int, length: int, train: Train | None, *, 
     return resident | max(layers, loss, key=lambda moment: sum(moment.values()))
 
 
-def decode_memory(shards: Shards, rows: int, prompt_tokens: int, new_tokens: int) -> Parts:
-    """At the prefill, which has the whole cache and the prompts' activations."""
-    bucket = shards.length(prompt_bucket(prompt_tokens))
-    tokens, use = shards.tokens(rows, bucket), shards.table_use(shards.rows(rows))
+def generation_memory(shards: Shards, size: EngineSize, adapter_rank: int) -> Parts:
+    """At the longest prefill. Its tokens go to the weights' shards, so a chip sees those of all its slice's groups."""
+    shape, c, mesh = shards.shape, shards.value_bytes, shards.mesh
+    chunk, sharers = size.buckets[-1], mesh["fsdp"] * mesh["expert"]
+    mlp = 2 * shape.mlp_width * (shape.experts or 1) // (mesh["tensor"] * mesh["expert"])
+    block = size.cache_block(shape, on_cpu=shards.slice.platform == "cpu")
+    scores = FLOAT32 * shape.heads // size_of(mesh, HEADS) * max(chunk, block)
+    scored = max(shards.rows(size.slots), SCORED_AT_ONCE) * sharers
+    adapters = replace(shards, lora=Lora(rank=adapter_rank)).adapter if adapter_rank else 0
     return {
-        "weights": _for_inference(shards) + FLOAT32 * shards.adapter,
-        "activations": max(_forward_work(shards, tokens), _looked_up(shards, tokens)),
-        "logits": FLOAT32 * shards.rows(rows) * use.sharers * use.rows,
-        "kv_cache": cache_bytes(shards, rows, bucket + new_tokens),
+        "weights": _for_inference(shards) + FLOAT32 * adapters,
+        "activations": chunk * max(sharers * c * (shape.width + mlp), scores),
+        "logits": FLOAT32 * scored * shards.table // shape.width,
+        "kv_cache": cache_bytes(shards, size),
     }
 
 
-def cache_bytes(shards: Shards, rows: int, length: int) -> int:
+def cache_bytes(shards: Shards, size: EngineSize) -> int:
     shape = shards.shape
-    values = shape.layers * shards.rows(rows) * shards.kv_heads * shards.length(length) * shape.head_dim
-    return 2 * values * shards.value_bytes
+    block = size.cache_block(shape, on_cpu=shards.slice.platform == "cpu")
+    positions = block * sum(size.layer_blocks(shape, block))
+    return 2 * positions * shards.rows(size.slots) * shards.kv_heads * shape.head_dim * shards.value_bytes
 
 
 def _trained(shards: Shards) -> int:
@@ -100,7 +109,7 @@ def _trained(shards: Shards) -> int:
 
 
 def _for_inference(shards: Shards) -> int:
-    return shards.value_bytes * (shards.layer_weights + shards.tables) + FLOAT32 * shards.vectors
+    return shards.layer_bytes + shards.value_bytes * shards.tables + FLOAT32 * shards.vectors
 
 
 def _logits(shards: Shards, tokens: int) -> int:

@@ -12,12 +12,13 @@ from tpuctl.plan.estimate import Estimate
 from tpuctl.plan.memory import PARTS
 from tpuctl.plan.warnings import warnings_for
 from tpuctl.spec.errors import InputError, listed
+from tpuctl.spec.generation import ENGINE_STEPS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.slices import GENERATIONS
 
 type Prices = Mapping[str, float]  # of a chip-hour, by generation; "" stands for any
 
-_TASK_OF_STEP = {"prefill": "decode", "generate": "decode"}
+_TASK_OF_STEP = {step: task for task, steps in ENGINE_STEPS.items() for step in steps}
 
 
 class TaskPlan(BaseModel):
@@ -57,6 +58,7 @@ class Plan(BaseModel):
     seconds: float | None
     chip_hours: float | None
     cost: float | None
+    assumes_prompts: bool = False  # the three above are for a stated number of them, since the real one is not known
     compiled: dict[str, dict[str, Any]] = {}
     warnings: list[str]
     changes: list[Option]
@@ -83,6 +85,7 @@ def plan_of(
         slice=str(estimate.shards.slice),
         parameters=estimate.shards.shape.parameters,
         tasks=tasks,
+        assumes_prompts=bool(recipe.serve or (recipe.decode and recipe.decode.prompts_file)),
         compiled=compiled or {},
         warnings=list(warnings_for(recipe, estimate)),
         changes=[option_of(change, prices) for change in changes],

@@ -35,6 +35,7 @@ class Shards:
     axes: Mapping[str, int]  # of one slice
     value_bytes: int  # of the computation
     lora: Lora | None = None
+    is_quantized: bool = False
 
     @cached_property
     def mesh(self) -> dict[str, int]:
@@ -67,6 +68,11 @@ class Shards:
     def layer_weights(self) -> int:
         """Of all layers' matrices, at rest."""
         return sum(self._resting(sizes, axes, self.shape.layers) for sizes, axes in self._layer_matrices())
+
+    @property
+    def layer_bytes(self) -> int:
+        """Of those, where they are not trained."""
+        return self.layer_weights * (1 if self.is_quantized else self.value_bytes)
 
     @cached_property
     def rearranged(self) -> int:

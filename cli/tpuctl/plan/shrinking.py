@@ -9,6 +9,7 @@ from tpuctl.spec.shapes import ModelShape
 
 _MOST_DEVICES = 8
 _MOST_ROWS, _LONGEST, _NEW_TOKENS, _PROMPTS = 8, 64, 4, 16
+_SERVED_LENGTH = 128
 
 
 def folded(mesh: dict[str, int]) -> dict[str, int]:
@@ -33,7 +34,7 @@ def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
     data: dict[str, Any] = recipe.as_data() | {"cluster": {"restarts": 0}, "image": None, "parallelism": mesh}
     data["slice"] = {"type": f"cpu-{chips}", "count": slices, "chips_per_host": per_host}
     if shape:
-        data["model"] |= {"weights": None, "dtype": "float32", **_small_model(recipe, shape, mesh)}
+        data["model"] |= {"weights": None, "adapters": {}, "dtype": "float32", **_small_model(recipe, shape, mesh)}
     if train := recipe.train:
         accumulate = min(train.accumulate, 2)
         rows = min(train.batch_size // train.accumulate, _MOST_ROWS // accumulate)
@@ -49,7 +50,13 @@ def shrunk(recipe: Recipe, shape: ModelShape | None) -> Recipe:
         }
     if decode := recipe.decode:
         longest = sorted(decode.prompts, key=lambda prompt: -len(str(prompt.as_written())))[:_PROMPTS]
-        data["decode"] |= {"max_new_tokens": min(decode.max_new_tokens, _NEW_TOKENS), "prompts": longest}
+        data["decode"] |= {"max_new_tokens": min(decode.max_new_tokens, _NEW_TOKENS), "batch_size": _MOST_ROWS}
+        # The adapters do not fit the small model.
+        data["decode"]["prompts"] = [prompt.model_copy(update={"adapter": None}) for prompt in longest]
+        if decode.max_length:
+            data["decode"]["max_length"] = decode.max_length - max(decode.max_new_tokens - _NEW_TOKENS, 0)
+    if recipe.serve:
+        data["serve"] |= {"port": 0, "batch_size": 2, "max_length": _SERVED_LENGTH, "api_key": None}
     return Recipe.model_validate(data)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tpuctl.plan.memory import FLOAT32, cache_bytes
 from tpuctl.plan.shards import Shards
+from tpuctl.spec.generation import EngineSize
 from tpuctl.spec.sharding import STORAGE, size_of
 from tpuctl.spec.slices import Generation
 from tpuctl.spec.tasks import KEPT, Train
@@ -64,35 +65,50 @@ def train_timing(shards: Shards, train: Train, remat: str) -> Timing:
 
 
 def forward_timing(shards: Shards, rows: int, length: int) -> Timing:
-    """One batch of evaluation, or a prefill."""
+    """One batch of evaluation."""
     shape, tokens = shards.shape, shards.tokens(rows, length)
     products = shape.layers * _active_weights(shards) + _head_weights(shards)
     compute = tokens * (_matmul_seconds(shards, products) + 2 * _attention_seconds(shards, length))
-    return _inference(shards, tokens, compute, 0)
-
-
-def token_timing(shards: Shards, rows: int, length: int) -> Timing:
-    """One new token for each of `rows`, with a cache of `length` positions."""
-    shape = shards.shape
-    compute = shards.rows(rows) * _matmul_seconds(
-        shards, shape.layers * _active_weights(shards) + _head_weights(shards)
-    )
-    return _inference(shards, shards.rows(rows), compute, cache_bytes(shards, rows, length))
-
-
-def _inference(shards: Shards, tokens: int, compute: float, cache: int) -> Timing:
-    shape, c = shards.shape, shards.value_bytes
+    c = shards.value_bytes
     layer_bytes = c * shape.layers * sum(shards.gathered_weights)
     # Few tokens reach few of the experts.
     reached = (
         1 - (1 - shape.experts_per_token / shape.experts) ** (tokens * shards.mesh["expert"]) if shape.experts else 1
     )
     unread = c * shape.layers * sum(shards.gathered_weights[-3:]) * (1 - reached)
-    memory = (layer_bytes - unread + c * shards.table + cache) / _chip(shards).hbm_bandwidth
+    memory = (layer_bytes - unread + c * shards.table) / _chip(shards).hbm_bandwidth
     gathers = _collective(shards, size_of(shards.mesh, STORAGE), layer_bytes, 7 * shape.layers)
     blocking = _activation_exchanges(shards, tokens, shape.layers)
     parts = {"computation": compute, "hbm": memory, "ici": gathers + blocking, "network": 0}
     return Timing(max(compute, memory, gathers) + blocking, parts)
+
+
+def token_timing(shards: Shards, size: EngineSize) -> Timing:
+    """One new token for every slot, with the cache full."""
+    head = shards.value_bytes * shards.table
+    return _engine_call(shards, shards.rows(size.slots), _head_weights(shards), head + cache_bytes(shards, size))
+
+
+def prefill_seconds(shards: Shards, size: EngineSize, prompt: int) -> float:
+    """For one prompt in each group of slots."""
+    chunk = next((bucket for bucket in size.buckets if bucket >= prompt), size.buckets[-1])
+    attention = 2 * prompt * _attention_seconds(shards, prompt)
+    return -(-prompt // chunk) * _engine_call(shards, chunk, 0, 0).seconds + attention
+
+
+def _engine_call(shards: Shards, tokens: int, head: int, other_bytes: int) -> Timing:
+    """The weights stay where they rest, and every expert takes every token."""
+    shape, mesh, c = shards.shape, shards.mesh, shards.value_bytes
+    layer = shape.width * (sum(shards.projections.values()) + 3 * shape.mlp_width * shape.experts)
+    compute = tokens * _matmul_seconds(shards, shape.layers * layer + head) / mesh["sequence"]
+    memory = (shards.layer_bytes + other_bytes) / _chip(shards).hbm_bandwidth
+    gathered = tokens * mesh["fsdp"] * mesh["expert"]
+    features = sum(shards.projections.values()) + 2 * shape.mlp_width * shape.experts // mesh["expert"]
+    links = shape.layers * (
+        _collective(shards, mesh["tensor"], 4 * tokens * shape.width * c, 2)
+        + _collective(shards, size_of(mesh, STORAGE), 2 * gathered * features * c / mesh["tensor"], 8)
+    )
+    return Timing(max(compute, memory) + links, {"computation": compute, "hbm": memory, "ici": links, "network": 0})
 
 
 def _chip(shards: Shards) -> Generation:

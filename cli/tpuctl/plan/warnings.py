@@ -30,7 +30,7 @@ def warnings_for(recipe: Recipe, estimate: Estimate) -> Iterator[str]:
         best = best_estimate(recipe.edited({("parallelism",): "auto"}), estimate.shards.shape)
         if best.fits and (gain := estimate.seconds / best.seconds) > _WORTH_ANOTHER_MESH:
             yield f"{describe_mesh(best.shards.axes)} should be {gain:.1f} times as fast: --set parallelism=auto"
-    if (limit := recipe.cluster.time_limit) and estimate.seconds > limit:
+    if (limit := recipe.cluster.time_limit) and estimate.seconds > limit and not recipe.serve:
         yield f"It should take {timedelta(seconds=round(estimate.seconds))}, and so will reach cluster.time_limit."
 
 

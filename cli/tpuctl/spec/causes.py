@@ -134,8 +134,8 @@ _ERROR_TEXTS = (
     ),
     ErrorText(
         PEER_LOST,
-        r"distributed service detected fatal errors|Barrier timed out|CoordinationService|SLICE_FAILURE|\b[Gg]loo\b.*"
-        r"(fail|Connection|error|Timed out)",
+        r"distributed service detected fatal errors|Barrier timed out|CoordinationService|SLICE_FAILURE|"
+        r"relay is closed|\b[Gg]loo\b.*(fail|Connection|error|Timed out)",
         "it lost contact with another host",
         "Look for the earliest different error on any host, and at the network between them.",
         is_symptom=True,

@@ -6,11 +6,12 @@ from fnmatch import fnmatchcase
 
 from tpuctl.spec import locations
 from tpuctl.spec.errors import Key, Problem, RecipeError, dotted, listed, overlap, suggest
+from tpuctl.spec.generation import NO_ADAPTER
 from tpuctl.spec.host import RECIPE_FOLDER
 from tpuctl.spec.mesh import split_problems
 from tpuctl.spec.names import name_mistake
 from tpuctl.spec.presets import PRESETS
-from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.recipe import TASKS, Recipe
 from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.slices import SliceError, divisors
 from tpuctl.spec.tasks import Corpus
@@ -18,7 +19,6 @@ from tpuctl.spec.tasks import Corpus
 type Check = Callable[[Recipe, ModelShape | None], Iterator[Problem]]
 
 BYTES_VOCAB_SIZE = 258
-_TASKS = ("train", "eval", "decode")
 _MODEL_SHAPE = ("model.name", "model.overrides")
 _RESERVED_VARIABLES = (
     "TPUCTL_*",
@@ -130,13 +130,14 @@ def _mesh_splits_model(recipe: Recipe, shape: ModelShape | None) -> Iterator[Pro
         yield from split_problems(recipe.parallelism.resolve(slice_), shape, slice_)
 
 
-@_needs(*_TASKS, "command")
+@_needs(*TASKS, "command")
 def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    if not recipe.command and not any(getattr(recipe, task) for task in _TASKS):
+    if not recipe.command and not recipe.tasks:
         yield Problem(
             (),
             "the recipe has no task.",
-            "Add `train`, `eval`, `decode` or your own `command`. A key with no value is dropped; `train: {}` is not.",
+            "Add `train`, `eval`, `decode`, `serve` or your own `command`. "
+            "A key with no value is dropped; `train: {}` is not.",
         )
 
 
@@ -144,7 +145,7 @@ def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
 def _command_stands_alone(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if not recipe.command:
         return
-    for key in (*_TASKS, "profile"):
+    for key in (*TASKS, "profile"):
         if getattr(recipe, key):
             yield Problem((key,), "`command` runs in place of tpuctl's workload.", f"Remove `{key}` or `command`.")
     if not recipe.command[0] or any("\0" in word for word in recipe.command):
@@ -197,11 +198,20 @@ def _lengths_fit_positions(recipe: Recipe, shape: ModelShape | None) -> Iterator
             yield Problem(key, message, f"Use at most {shape.max_positions}.")
 
 
-@_needs(*_MODEL_SHAPE)
+@_needs(*_MODEL_SHAPE, "decode.max_length", "serve.max_length")
 def _new_tokens_leave_room_for_a_prompt(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
-    if shape and recipe.decode and recipe.decode.max_new_tokens >= shape.max_positions:
+    for name, task in recipe.generating.items():
+        if shape and (task.max_length or 0) > shape.max_positions:
+            message = f"{task.max_length} is more than the model's {shape.max_positions} positions."
+            yield Problem((name, "max_length"), message, f"Use at most {shape.max_positions}.")
+    if not (decode := recipe.decode):
+        return
+    if shape and decode.max_new_tokens >= shape.max_positions:
         message = f"the prompt and the new tokens must fit the model's {shape.max_positions} positions."
         yield Problem(("decode", "max_new_tokens"), message, "Lower it.")
+    elif decode.max_length and decode.max_new_tokens >= decode.max_length:
+        message = f"the prompt and the new tokens must fit the {decode.max_length} of `max_length`."
+        yield Problem(("decode", "max_new_tokens"), message, "Lower it, or raise that.")
 
 
 @_needs("train.lora", *_MODEL_SHAPE)
@@ -232,11 +242,50 @@ def _epochs_have_files(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem
         yield Problem(("train", "data", "epochs"), "synthetic data has no end.", "Remove it, or give a `path`.")
 
 
-@_needs("decode.prompts")
+@_needs("decode.prompts", "decode.prompts_file")
 def _prompts_have_one_form(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    for index, prompt in enumerate(recipe.decode.prompts if recipe.decode else []):
+    if not (decode := recipe.decode):
+        return
+    if not decode.prompts and not decode.prompts_file:
+        yield Problem(("decode", "prompts"), "it is empty, and one is required.", "Add a prompt, or `prompts_file`.")
+    if decode.prompts and decode.prompts_file:
+        fix = "Remove one; from the command line, with --set decode.prompts=null."
+        yield Problem(("decode", "prompts_file"), "it contradicts `prompts`.", fix)
+    for index, prompt in enumerate(decode.prompts):
         if (prompt.text is None) != bool(prompt.messages):
             yield Problem(("decode", "prompts", index), "a prompt is a text or a chat.", "Give `text` or `messages`.")
+
+
+@_needs("model.adapters", "decode.prompts", "train.lora", *TASKS[2:])
+def _adapters_can_be_chosen(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    key, names = ("model", "adapters"), [*recipe.adapter_names, NO_ADAPTER]
+    if recipe.model and recipe.model.adapters:
+        if not recipe.generating:
+            yield Problem(key, "only `decode` and `serve` choose among them.", "For one, use `weights: run:NAME`.")
+        if recipe.train and not recipe.train.lora:
+            yield Problem(key, "training changes the weights that they belong to.", "Serve them in another run.")
+    taken = [*names, *([recipe.serve.name or recipe.name] if recipe.serve else [])]
+    for name in recipe.model.adapters if recipe.model else ():
+        if taken.count(name) > 1:
+            yield Problem((*key, name), "the model or another adapter has this name.", "Choose another.")
+    for index, prompt in enumerate(recipe.decode.prompts if recipe.decode else []):
+        if prompt.adapter and prompt.adapter not in names:
+            fix = suggest(prompt.adapter, names, "Add it to `model.adapters`.")
+            yield Problem(("decode", "prompts", index, "adapter"), f"there is no adapter `{prompt.adapter}`.", fix)
+
+
+@_needs("model.quantization", *TASKS)
+def _quantization_is_used(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.model and recipe.model.quantization and recipe.train and not recipe.generating:
+        yield Problem(("model", "quantization"), "training does not use it.", "Remove it, or add `decode` or `serve`.")
+
+
+@_needs("serve.api_key", "secrets")
+def _api_key_names_a_secret(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.serve and recipe.serve.api_key and recipe.serve.api_key not in recipe.secrets:
+        # The value is not repeated: it may be the key itself.
+        fix = "Write `api_key: API_KEY` and `secrets: {API_KEY: SECRET/KEY}`, and never the key itself."
+        yield Problem(("serve", "api_key"), "this must name an entry of `secrets`.", fix)
 
 
 @_needs("cluster.capacity", "cluster.reservation")

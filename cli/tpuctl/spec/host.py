@@ -19,6 +19,9 @@ FIRST_ATTEMPT = "TPUCTL_FIRST_ATTEMPT"
 NAMESPACE = "TPUCTL_POD_NAMESPACE"
 JOBSET_UID = "TPUCTL_JOBSET_UID"
 
+HEALTH_ROUTE, CHAT_ROUTE = "/health", "/chat"
+LOOPBACK = "127.0.0.1"
+
 WORKLOAD_MODULE = "tpuctl_workloads"
 SIDECAR_MODULE = f"{WORKLOAD_MODULE}.runtime.sidecar"
 RECIPE_FOLDER = "/etc/tpuctl"
@@ -53,6 +56,15 @@ class Host:
     @property
     def index(self) -> int:
         return self.slice_index * self.hosts_per_slice + self.host_in_slice
+
+    @property
+    def is_a_pod(self) -> bool:
+        return not self.coordinator.startswith(LOOPBACK)
+
+    @property
+    def own_address(self) -> str:
+        """To listen at. A run on this machine stays on it."""
+        return "0.0.0.0" if self.is_a_pod else LOOPBACK
 
     @classmethod
     def from_environment(cls) -> "Host":

@@ -19,7 +19,7 @@ from tpuctl.spec.yaml_document import MAX_BYTES, Entry, Origin, Reader, duplicat
 
 MAX_EXTENDS = 16
 _SET = "--set"
-_PATH_KEYS = ("weights", "tokenizer", "chat_template", "path")
+_PATH_KEYS = ("weights", "tokenizer", "chat_template", "path", "prompts_file")
 
 type FileCheck = Callable[[Recipe, list[Key]], list[Problem]]
 
@@ -156,7 +156,10 @@ def _normalise(entry: Entry, key: Key, reader: Reader) -> None:
         if isinstance(long_form, dict):
             entry.value = {name: Entry(value, entry.origin, entry.spelling) for name, value in long_form.items()}
             entry.replaces = True
-    if isinstance(entry.value, list):
+    if key == ("model", "adapters") and isinstance(entry.value, dict):
+        for adapter in (child for child in entry.value.values() if isinstance(child.value, str)):
+            adapter.value = locations.anchored(adapter.value, adapter.origin.directory)
+    elif isinstance(entry.value, list):
         for index, item in enumerate(entry.value):
             _normalise(item, (*key, index), reader)
     elif section and isinstance(entry.value, dict):

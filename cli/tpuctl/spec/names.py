@@ -44,3 +44,8 @@ def jobset_name(run: str, slice_: Slice, resume: int = 0) -> str:
         return run
     digest = hashlib.sha256(run.encode()).hexdigest()[:8]
     return f"{run[: limit - len(digest) - 1].rstrip('-')}-{digest}"
+
+
+def service_name(run: str, slice_: Slice) -> str:
+    """Of a server, and the same after a resume. JobSet's own headless Service has the JobSet's name."""
+    return f"{jobset_name(run, slice_)}-api"

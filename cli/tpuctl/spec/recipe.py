@@ -9,11 +9,14 @@ from tpuctl.spec import locations
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import Key
 from tpuctl.spec.fields import ANY_CASE, NUMERIC, Count, Natural, Section, Text, mistake
+from tpuctl.spec.generation import ASSUMED_ADAPTER_RANK, Decode, Serve
 from tpuctl.spec.mesh import AXES, REST, resolve_axes
 from tpuctl.spec.presets import PRESETS
 from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.slices import Slice, resolve_slice
-from tpuctl.spec.tasks import Corpus, Data, Decode, Eval, Profile, Train
+from tpuctl.spec.tasks import AdapterName, Corpus, Data, Eval, Profile, Train
+
+TASKS = ("train", "eval", "decode", "serve")
 
 _SHELL_SYNTAX = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
@@ -43,6 +46,7 @@ def _words(command: Any) -> Any:
 
 AxisSize = Annotated[int, NUMERIC, AfterValidator(_axis_size)]
 Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=list[str] | str)]
+Weights = Annotated[Text, _located(locations.HUB, locations.GCS, locations.RUN)]
 ImageName = Annotated[str, Field(pattern=r"^\S+$")]
 
 if TYPE_CHECKING:
@@ -65,7 +69,7 @@ class Model(Section):
     name: Annotated[Text, ANY_CASE] | None = Field(
         None, description="A preset from `tpuctl models`. Optional where the weights bring a config."
     )
-    weights: Annotated[Text, _located(locations.HUB, locations.GCS, locations.RUN)] | None = Field(
+    weights: Weights | None = Field(
         None, description="`hf://OWNER/MODEL`, a folder, `gs://…` or `run:NAME[@STEP]`. Default: random weights."
     )
     tokenizer: Annotated[Text, _located(locations.HUB, locations.GCS)] | None = Field(
@@ -76,6 +80,12 @@ class Model(Section):
     )
     dtype: Annotated[Literal["bfloat16", "float32"], ANY_CASE] = Field(
         "bfloat16", description="Of the computation. Training keeps float32 weights."
+    )
+    quantization: Annotated[Literal["int8"], ANY_CASE] | None = Field(
+        None, description="Of the layers' matrices in decode and serve, and in an eval without training."
+    )
+    adapters: dict[AdapterName, Weights] = Field(
+        {}, description="LoRA adapters that a request can choose, by name: `run:NAME[@STEP]`, or in PEFT's format."
     )
     overrides: Overrides = Field(Overrides(), description="Changes to the model's shape.")
 
@@ -134,6 +144,7 @@ class Recipe(Section):
     train: Train | None = Field(None, description="Train the model.")
     eval: Eval | None = Field(None, description="Measure loss and perplexity.")
     decode: Decode | None = Field(None, description="Generate text.")
+    serve: Serve | None = Field(None, description="Answer requests to OpenAI's API, until stopped.")
     profile: Profile | None = Field(None, description="Trace training steps with xprof.")
     image: ImageName | None = Field(None, description="The container image; beats `--image`.")
     command: Command | None = Field(None, description="Your own program, run on every host in place of the tasks.")
@@ -176,11 +187,36 @@ class Recipe(Section):
         """Every key that points at files."""
         names = ("weights", "tokenizer", "chat_template") if self.model and not self.command else ()
         of_model: dict[Key, str] = {("model", name): place for name in names if (place := getattr(self.model, name))}
-        return of_model | {(*key, "path"): corpus.path for key, corpus in self.corpora.items()}
+        adapters = self.model.adapters if self.model and names else {}
+        places = of_model | {("model", "adapters", name): place for name, place in adapters.items()}
+        if self.decode and self.decode.prompts_file:
+            places["decode", "prompts_file"] = self.decode.prompts_file
+        return places | {(*key, "path"): corpus.path for key, corpus in self.corpora.items()}
+
+    @property
+    def tasks(self) -> list[str]:
+        """In the order in which they run."""
+        return [task for task in TASKS if getattr(self, task)]
+
+    @property
+    def generating(self) -> dict[str, Decode | Serve]:
+        return {name: task for name, task in (("decode", self.decode), ("serve", self.serve)) if task}
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """The adapter that this run trains comes first."""
+        trained = [self.train.lora.name] if self.train and self.train.lora else []
+        return [*trained, *(self.model.adapters if self.model else ())]
+
+    @property
+    def planned_ranks(self) -> dict[str, int]:
+        """Of the adapters, without opening any."""
+        trained = {lora.name: lora.rank} if self.train and (lora := self.train.lora) else {}
+        return dict.fromkeys(self.adapter_names, ASSUMED_ADAPTER_RANK) | trained
 
     @property
     def reads_text(self) -> bool:
-        return bool(self.decode or self.corpora)
+        return bool(self.generating or self.corpora)
 
     @property
     def eval_batch(self) -> tuple[int, int]:

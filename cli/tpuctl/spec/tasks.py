@@ -1,6 +1,6 @@
-"""The recipe's tasks: train, eval and decode, with their data."""
+"""The recipe's tasks: train and eval, with their data."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -8,6 +8,7 @@ from tpuctl.spec import locations
 from tpuctl.spec.fields import ANY_CASE, Count, Fraction, Natural, NonNegative, Positive, Section, Text
 
 DataPath = Annotated[Text, AfterValidator(lambda path: locations.checked(path, locations.GCS))]
+AdapterName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 LoraTarget = Annotated[Literal["query", "key", "value", "out", "gate", "up", "down"], ANY_CASE]
 
 
@@ -90,9 +91,7 @@ class Optimizer(Section):
 
 
 class Lora(Section):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")] = Field(
-        "default", description="The adapter's name."
-    )
+    name: AdapterName = Field("default", description="The adapter's name, by which a request can choose it.")
     rank: Count = Field(16, description="The adapter's rank.")
     alpha: Positive | None = Field(None, description="The update is scaled by alpha / rank. Default: the rank.")
     targets: list[LoraTarget] = Field(
@@ -134,41 +133,6 @@ class Eval(Section):
     batch_size: Count | None = Field(None, description="Sequences in a batch. Default: training's micro-batch, or 8.")
     sequence_length: Count | None = Field(None, description="Default: training's, or 1024.")
     steps: Count | None = Field(None, description="Stop after so many batches. Default: all the data; 10 if synthetic.")
-
-
-class Message(Section):
-    role: Annotated[Literal["system", "user", "assistant"], ANY_CASE] = Field(description="Who speaks.")
-    content: str = Field(description="What is said.")
-
-
-class Prompt(Section):
-    short_key = "text"
-
-    text: str | None = Field(None, description="Text to continue.")
-    messages: list[Message] = Field([], description="A chat to answer, through the chat template.")
-
-    def as_written(self) -> Any:
-        return self.text if self.text is not None else [message.model_dump() for message in self.messages]
-
-
-class Decode(Section):
-    prompts: list[Prompt] = Field(min_length=1, description="Texts to continue, or `{messages: […]}` to answer.")
-    max_new_tokens: Count = Field(64, description="Generation ends here, or before EOS.")
-    temperature: NonNegative = Field(0, description="0 is greedy.")
-    batch_size: Count | None = Field(None, description="Prompts decoded at once. Default: 8, or one a chip if more.")
-
-    def rows(self, chips: int) -> int:
-        return min(self.batch_size or max(8, chips), len(self.prompts))
-
-    def prompt_tokens(self, max_positions: int) -> int:
-        """The most that a prompt can have, with no tokenizer at hand: one a byte, and a few around each message."""
-        lengths = (
-            len((prompt.text or "").encode())
-            + 1
-            + sum(len(message.content.encode()) + 32 for message in prompt.messages)
-            for prompt in self.prompts
-        )
-        return max(min(max(lengths), max_positions - self.max_new_tokens), 1)
 
 
 class Profile(Section):

@@ -44,8 +44,3 @@ def attention_block(generation: str | None, length: int) -> int:
 def looks_up_by_columns(tokens: int, rows: int, width: int, sharers: int) -> bool:
     """Whether shards that hold `rows` of the embedding each, and serve `tokens` together, trade rows for columns."""
     return sharers > 1 and width % sharers == 0 and tokens > 2 * rows
-
-
-def prompt_bucket(tokens: int) -> int:
-    """Prompts are padded to a power of two, so that few lengths are compiled."""
-    return max(1 << (tokens - 1).bit_length(), 16)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpuctl.spec import causes
 from tpuctl.store.places import Place
-from tpuctl.store.records import Ending, Failure, Heartbeat, Record, Stall
+from tpuctl.store.records import Capture, Ending, Failure, Heartbeat, Record, Stall
 
 
 class Attempt:
@@ -88,6 +88,19 @@ class Attempt:
             fix="If it repeats, look at the node's events and at the host's memory.",
             evidence=(last_heard, *([f"Then: {then.message}"] if then else [])),
         )
+
+    def request_capture(self, capture: Capture) -> None:
+        (self._folder / "capture.json").write(capture.encoded())
+
+    def capture(self) -> Capture | None:
+        return Capture.read(self._folder / "capture.json")
+
+    def record_decoding(self, identity: str) -> None:
+        """A digest of all that decides the generated text, by which a later attempt knows whether to go on from it."""
+        (self._folder / "decoding.json").write(json.dumps(identity).encode())
+
+    def decoding(self) -> str | None:
+        return (self._folder / "decoding.json").read_json()
 
     def record_start(self, details: dict[str, Any]) -> None:
         """The backend has started it; `details` are the backend's own."""

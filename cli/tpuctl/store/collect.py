@@ -12,7 +12,7 @@ from tpuctl.store.run_folder import RUN_FILE, RunFolder
 
 PARTS = {
     "logs": ("logs",),
-    "metrics": ("metrics", "tensorboard"),
+    "metrics": ("metrics", "tensorboard", "bench"),
     "generated": ("generated",),
     "profiles": ("profiles",),
     "checkpoints": ("checkpoints",),

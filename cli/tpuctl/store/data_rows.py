@@ -87,9 +87,11 @@ def _rows_starting_in(file: DataFile, start: int, end: int) -> Iterator[Row]:
     stream = _stream(file, offset, min(end - start + 2**15, 2**20))
     if start:
         offset += len(stream.readline(end - offset))  # The rest of a line that an earlier part owns.
+    number = 0
     while offset < end and (line := stream.readline(MAX_LINE_BYTES + 1)):
+        number += 1
         if line.strip(_BLANK):
-            yield _checked(Row(file, line, len(line), offset=offset))
+            yield _checked(Row(file, line, len(line), None if start else number, offset))
         offset += len(line)
 
 

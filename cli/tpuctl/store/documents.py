@@ -40,8 +40,14 @@ def columns(corpus: Corpus) -> tuple[str, ...]:
 
 
 def parse_document(row: Row, corpus: Corpus) -> Document:
+    content = content_of(row)
+    return TextDocument(content) if isinstance(content, str) else _from_fields(row, content, corpus)
+
+
+def content_of(row: Row) -> str | dict[str, Any]:
+    """A text file's line, or another row's fields."""
     if isinstance(row.content, dict):
-        return _from_fields(row, row.content, corpus)
+        return row.content
     try:
         line = row.content.decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError as error:
@@ -49,7 +55,7 @@ def parse_document(row: Row, corpus: Corpus) -> Document:
     if "\r" in line:
         raise row.error("the line holds a carriage return on its own.", "Save the file with Unix or Windows line ends.")
     if row.file.format == "text":
-        return TextDocument(line)
+        return line
     one_object = "JSON Lines has one whole object on each line; `jq -c '.[]'` makes that from a JSON array."
     try:
         fields = json.loads(line)
@@ -58,7 +64,7 @@ def parse_document(row: Row, corpus: Corpus) -> Document:
         raise row.error(f"this is not valid JSON ({cause}).", one_object) from None
     if not isinstance(fields, dict):
         raise row.error("the line is not a JSON object.", one_object)
-    return _from_fields(row, fields, corpus)
+    return fields
 
 
 def first_documents(file: DataFile, corpus: Corpus, count: int) -> list[Document]:
@@ -87,12 +93,12 @@ def _from_fields(row: Row, fields: dict[str, Any], corpus: Corpus) -> Document:
         raise row.error(f"the row has both `{present[0][0]}` and `{present[1][0]}`.", fix)
     (form,) = present
     if len(form) == 1 and isinstance(fields[form[0]], list):
-        return ChatDocument([_message(row, message) for message in fields[form[0]]])
-    texts = [_text(row, name, fields[name]) for name in form]
+        return ChatDocument([message_in(row, message) for message in fields[form[0]]])
+    texts = [text_in(row, name, fields[name]) for name in form]
     return TextDocument("".join(texts), len(texts[0]) if len(texts) > 1 else 0)
 
 
-def _text(row: Row, name: str, value: Any) -> str:
+def text_in(row: Row, name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise row.error(f"`{name}` holds {str(value)[:40]}, not text.", "Make it a string.")
     try:
@@ -102,11 +108,11 @@ def _text(row: Row, name: str, value: Any) -> str:
     return value
 
 
-def _message(row: Row, message: Any) -> dict[str, Any]:
+def message_in(row: Row, message: Any) -> dict[str, Any]:
     if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
         raise row.error("a chat message needs `role` and `content`.", 'Write {"role": "user", "content": "…"}.')
     given = {name: value for name, value in message.items() if value is not None}
     return given | {
-        "role": _text(row, "role", message["role"]).lower(),
-        "content": _text(row, "content", message["content"]),
+        "role": text_in(row, "role", message["role"]).lower(),
+        "content": text_in(row, "content", message["content"]),
     }

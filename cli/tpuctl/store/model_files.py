@@ -13,6 +13,7 @@ from tpuctl.store.places import Place, place
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
@@ -32,9 +33,9 @@ _OTHER_FORMATS = {
     "flax_model.msgpack.index.json": _FLAX,
     "tf_model.h5": ("TensorFlow's HDF5", f"Convert it with Transformers 4: {_RESAVE.format(', from_tf=True')}"),
     "consolidated.00.pth": (_PICKLE[0], "Use the model's Hugging Face release, which has safetensors."),
-    "adapter_config.json": (
+    PEFT_CONFIG: (
         "a PEFT adapter",
-        "Merge it into its base with PEFT's `merge_and_unload()`, and save that.",
+        "Name it in `model.adapters`, or merge it into its base with PEFT's `merge_and_unload()`.",
     ),
 }
 

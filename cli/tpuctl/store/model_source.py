@@ -7,7 +7,7 @@ from tpuctl.spec.locations import BYTES
 from tpuctl.spec.presets import PRESETS
 from tpuctl.spec.recipe import Model
 from tpuctl.spec.shapes import ModelShape
-from tpuctl.store.model_files import CONFIG, ModelFiles, checkpoint_at
+from tpuctl.store.model_files import CONFIG, PEFT_CONFIG, PEFT_WEIGHTS, ModelFiles, checkpoint_at
 
 # Where a preset and the weights' config must agree. For the rest, the config is right.
 _IDENTITY = ("family", "width", "heads", "kv_heads", "head_dim", "mlp_width", "layers")
@@ -38,6 +38,23 @@ def resolve_model(model: Model) -> ModelSource:
     if stored:
         _check_agreement(model, shape, stored)
     return ModelSource(shape, model.weights, model.tokenizer or tokenizer, model.chat_template or template)
+
+
+def check_adapter(location: str, shape: ModelShape | None) -> None:
+    """As far as can be told without reading its arrays."""
+    if checkpoint := checkpoint_at(location):
+        meta = checkpoint.meta()
+        if not meta.lora:
+            raise InputError(f"{location} is a whole model, not an adapter.", "Use it as `model.weights`.")
+        for name in _IDENTITY if shape else ():
+            if (theirs := getattr(meta.shape, name)) != (ours := getattr(shape, name)):
+                message = f"{location} is for a model with {name} {theirs}, and this one has {ours}."
+                raise InputError(message, f"Use the weights that it was trained on: {meta.base_weights or 'random'}.")
+        return
+    files = ModelFiles(location)
+    if files.json(PEFT_CONFIG).get("peft_type") != "LORA" or not files.has(PEFT_WEIGHTS):
+        fix = f"Give run:NAME of a run with `train.lora`, or a LoRA in PEFT's format: {PEFT_CONFIG} and {PEFT_WEIGHTS}."
+        raise InputError(f"There is no LoRA adapter at {location}.", fix)
 
 
 def _check_agreement(model: Model, shape: ModelShape, stored: ModelShape) -> None:

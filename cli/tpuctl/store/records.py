@@ -88,6 +88,20 @@ class Heartbeat(Record):
     is_compiling: bool = False
     saving_since: datetime | None = None
     has_unsaved_work: bool = False
+    answers: int | None = None  # prompts decoded, or requests answered
+    port: int | None = None  # while it serves
+
+
+class Capture(Record):
+    """Asks a live attempt for a trace. Training starts it at the step `start`, and a server with its next work."""
+
+    number: int
+    start: int
+    steps: int
+
+    @property
+    def label(self) -> str:
+        return f"-capture-{self.number:03}"
 
 
 class Stall(Record):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,16 +12,27 @@ from tpuctl.store.checkpoints import Checkpoint, Checkpoints
 from tpuctl.store.journal import JournalReader, JournalWriter
 from tpuctl.store.logs import LogLine, LogReader, LogWriter, write_whole_log
 from tpuctl.store.places import DiskPlace, Place
-from tpuctl.store.records import FORMAT, RunRecord
+from tpuctl.store.records import FORMAT, RunRecord, now
 from tpuctl.store.summaries import SHARED_FOLDER, Summaries
 
 RUN_FILE = "run.json"
+_FIGURES = "figures.json"
 # The name of the event that spans each training step in a trace.
 STEP_SPAN = "tpuctl_step"
 
-type Task = Literal["train", "eval", "decode"]
+type Task = Literal["train", "eval", "decode", "decoding"]
 
-_TASK_FOLDERS: dict[Task, str] = {"train": "metrics/train", "eval": "metrics/eval", "decode": "generated"}
+_TASK_FOLDERS: dict[Task, str] = {
+    "train": "metrics/train",
+    "eval": "metrics/eval",
+    "decode": "generated",
+    "decoding": "metrics/decode",
+}
+_ORDER: dict[Task, str] = {"train": "step", "eval": "step", "decode": "index", "decoding": "attempt"}
+
+
+def trace_name(attempt: int, first_step: int, label: str = "") -> str:
+    return f"attempt-{attempt:03}-step-{first_step:08}{label}"
 
 
 class ResultWriter(JournalWriter):
@@ -149,7 +161,7 @@ class RunFolder:
 
     def results(self, task: Task) -> list[dict[str, Any]]:
         """A row for each step or prompt. An attempt's rows replace all earlier ones from its first on."""
-        key = "index" if task == "decode" else "step"
+        key = _ORDER[task]
         rows: list[dict[str, Any]] = []
         for _, line in JournalReader(self.root / _TASK_FOLDERS[task]).new_lines():
             row = json.loads(line)
@@ -157,6 +169,36 @@ class RunFolder:
                 rows.pop()
             rows.append(row)
         return rows
+
+    def generated(self) -> Iterator[dict[str, Any]]:
+        """The rows of `results("decode")`, with one chunk in memory at a time."""
+        folder = self.root / _TASK_FOLDERS["decode"]
+        attempts = [JournalReader(folder / name) for name in folder.folders()]
+        firsts = [next((json.loads(line)["index"] for line in each.lines()), math.inf) for each in attempts]
+        for number, attempt in enumerate(attempts, 1):
+            replaced_from = min(firsts[number:], default=math.inf)
+            for row in map(json.loads, attempt.lines()):
+                if row["index"] >= replaced_from:
+                    break
+                yield row
+
+    def last_generated(self) -> tuple[Attempt, dict[str, Any]] | None:
+        """The last row, and the attempt that wrote it."""
+        if not (lines := JournalReader(self.root / _TASK_FOLDERS["decode"]).new_lines(tail=1)):
+            return None
+        journal, line = lines[-1]
+        return self.attempt(int(journal.removeprefix("attempt-"))), json.loads(line)
+
+    def add_bench(self, figures: dict[str, Any], responses: Iterable[dict[str, Any]]) -> Place:
+        folder = self.root / f"bench/{now():%Y%m%d-%H%M%S-%f}"
+        (folder / "responses.jsonl").write("".join(f"{json.dumps(row)}\n" for row in responses).encode())
+        (folder / _FIGURES).write(json.dumps(figures, indent=2).encode())
+        return folder
+
+    def benches(self) -> list[dict[str, Any]]:
+        """What `tpuctl bench --save` measured, the oldest first."""
+        folder = self.root / "bench"
+        return [(folder / name).read_json() for name in folder.files() if name.endswith(_FIGURES)]
 
     @property
     def compilation_cache(self) -> Place:
@@ -171,8 +213,8 @@ class RunFolder:
         """What xprof calls the log directory."""
         return self.root / "profiles"
 
-    def add_trace(self, attempt: int, first_step: int, host: int, source: Path) -> None:
-        session = f"attempt-{attempt:03}-step-{first_step:08}"
+    def add_trace(self, attempt: int, first_step: int, host: int, source: Path, label: str = "") -> None:
+        session = trace_name(attempt, first_step, label)
         (self.profiles / f"plugins/profile/{session}/host-{host:03}.xplane.pb").upload(source)
 
     def traces(self) -> dict[str, dict[str, int]]:

@@ -15,6 +15,7 @@ from tests.cluster.agent.names import NameServer
 from tests.cluster.agent.network import Network
 from tests.cluster.agent.nodes import NODE_IP, keep_ready
 from tests.cluster.agent.pod import Pod
+from tests.cluster.agent.reaching import forward_port
 from tests.cluster.agent.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -74,12 +75,16 @@ class Agent:
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=settings.certificate)
         tls.load_cert_chain(settings.certificate, settings.key)
         tls.verify_mode = ssl.CERT_REQUIRED
-        for route, port, context in (
-            (web.get("/containerLogs/{namespace}/{pod}/{container}", self._logs), settings.port, tls),
-            (web.get("/healthz", self._health), settings.health_port, None),
+        of_pods = [
+            web.get("/containerLogs/{namespace}/{pod}/{container}", self._logs),
+            web.get("/portForward/{namespace}/{pod}", self._port_forward),
+        ]
+        for routes, port, context in (
+            (of_pods, settings.port, tls),
+            ([web.get("/healthz", self._health)], settings.health_port, None),
         ):
             application = web.Application()
-            application.add_routes([route])
+            application.add_routes(routes)
             runner = web.AppRunner(application)
             await runner.setup()
             await web.TCPSite(runner, NODE_IP, port, ssl_context=context).start()
@@ -87,13 +92,20 @@ class Agent:
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    async def _logs(self, request: web.Request) -> web.StreamResponse:
-        namespace, name, container_name = (request.match_info[key] for key in ("namespace", "pod", "container"))
+    def _pod(self, request: web.Request) -> Pod:
+        namespace, name = request.match_info["namespace"], request.match_info["pod"]
         pod = next((pod for pod in self._pods.values() if (pod.namespace, pod.name) == (namespace, name)), None)
         if pod is None:
             raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
+        return pod
+
+    async def _port_forward(self, request: web.Request) -> web.WebSocketResponse:
+        return await forward_port(request, self._pod(request).attachment.namespace)
+
+    async def _logs(self, request: web.Request) -> web.StreamResponse:
+        pod, container_name = self._pod(request), request.match_info["container"]
         container = pod.containers[container_name]
-        subject = f'container "{container_name}" in pod "{name}"'
+        subject = f'container "{container_name}" in pod "{pod.name}"'
         if request.query.get("previous") == "true":
             # While it waits to restart, the run that just ended is the previous one.
             previous = container.log if "waiting" in container.state else container.previous_log

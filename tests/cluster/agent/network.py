@@ -28,14 +28,27 @@ class Namespace:
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
         self.enter = ["nsenter", f"--net={self.path}"]
 
-    def bind(self, kind: socket.SocketKind, address: tuple[str, int]) -> socket.socket:
+    def _socket(self, kind: socket.SocketKind) -> socket.socket:
         def create() -> socket.socket:
             os.setns(self._fd, os.CLONE_NEWNET)
             return socket.socket(socket.AF_INET, kind)
 
-        bound = _in_own_thread(create)
+        return _in_own_thread(create)
+
+    def bind(self, kind: socket.SocketKind, address: tuple[str, int]) -> socket.socket:
+        bound = self._socket(kind)
         bound.bind(address)
         return bound
+
+    async def connect(self, address: tuple[str, int]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        connection = self._socket(socket.SOCK_STREAM)
+        connection.setblocking(False)
+        try:
+            await asyncio.get_running_loop().sock_connect(connection, address)
+        except BaseException:
+            connection.close()
+            raise
+        return await asyncio.open_connection(sock=connection)
 
     async def ip(self, *commands: str) -> None:
         command = [*self.enter, "ip", "-batch", "-"]

@@ -13,6 +13,7 @@ from tests.cluster.agent.container import Container, hostname
 from tests.cluster.agent.inputs import Waiting
 from tests.cluster.agent.network import Attachment, Network
 from tests.cluster.agent.nodes import NODE_IP
+from tests.cluster.agent.reaching import probe_passes
 from tests.cluster.agent.sandbox import Mount
 from tests.cluster.agent.settings import Settings
 
@@ -48,6 +49,7 @@ class Pod:
             for each in self._spec.get("volumes", ())
             if not each["name"].startswith("kube-api-access-")
         }
+        self._probed = {each.name: False for each in self._main if "readinessProbe" in each.spec}
         self._status: dict = {"startTime": now(), "hostIP": NODE_IP}
         self._conditions: dict[str, dict] = {}
         self._deleted = asyncio.Event()
@@ -77,7 +79,11 @@ class Pod:
         self._folder.mkdir(parents=True)
         try:
             async with self._network.attach() as attachment:
+                self.attachment = attachment
+                probes = [asyncio.create_task(self._probe(c)) for c in self._main if "readinessProbe" in c.spec]
                 await self._run_containers(attachment)
+                for probe in probes:
+                    probe.cancel()
                 await self._end_sidecars()
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -110,6 +116,14 @@ class Pod:
             if container.exit_code != 0:
                 return
         await asyncio.gather(*(self._run_container(container, attachment) for container in self._main))
+
+    async def _probe(self, container: Container) -> None:
+        while True:
+            await asyncio.sleep(container.spec["readinessProbe"]["periodSeconds"])
+            passes = await probe_passes(container.spec, self.attachment.ip, self._network.namespace)
+            if passes != self._probed.get(container.name, False):
+                self._probed[container.name] = passes
+                await asyncio.shield(self._report())
 
     async def _end_sidecars(self) -> None:
         if self._running_sidecars:
@@ -192,7 +206,7 @@ class Pod:
         if self._has_vanished:
             return
         async with self._reporting:
-            ready = all("running" in container.state for container in self._main)
+            ready = all("running" in container.state for container in self._main) and all(self._probed.values())
             self._set_condition("PodReadyToStartContainers", "podIP" in self._status and not final_phase)
             self._set_condition(
                 "Initialized", all(c.exit_code == 0 or (c in self._sidecars and bool(c.log)) for c in self._init)

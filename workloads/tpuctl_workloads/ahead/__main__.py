@@ -5,6 +5,7 @@ It is a process of its own, since libtpu reads its flags once, and ends the proc
 
 import json
 import re
+import statistics
 import sys
 import time
 from dataclasses import asdict
@@ -13,10 +14,13 @@ from typing import Any
 
 import jax
 
+from tpuctl.spec.generation import ENGINE_STEPS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.shapes import ModelShape
-from tpuctl_workloads.ahead.hlo import work_of
-from tpuctl_workloads.ahead.steps import devices_of, lowered_steps
+from tpuctl_workloads.ahead.steps import devices_of, engine_programs, lowered_steps
+from tpuctl_workloads.ahead.traffic import largest_copy, traffic_of
+from tpuctl_workloads.ahead.work import work_of
+from tpuctl_workloads.decode.cache import CacheLayout
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.runtime.failures import failure_of
 from tpuctl_workloads.runtime.startup import check_devices
@@ -24,7 +28,9 @@ from tpuctl_workloads.runtime.startup import check_devices
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def figures_of(name: str, lowered: jax.stages.Lowered, hlo_folder: str | None) -> dict[str, Any]:
+def figures_of(
+    name: str, lowered: jax.stages.Lowered, hlo_folder: str | None, cache: CacheLayout | None
+) -> dict[str, Any]:
     started = time.time()
     try:
         compiled = lowered.compile()
@@ -45,9 +51,16 @@ def figures_of(name: str, lowered: jax.stages.Lowered, hlo_folder: str | None) -
         "temporary_bytes": memory.temp_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,
         **asdict(work_of(text)),
+        **(_of_generation(text, cache) if cache else {}),
         "compile_seconds": round(finished - started, 1),
         "finished": finished,
     }
+
+
+def _of_generation(text: str, cache: CacheLayout) -> dict[str, int]:
+    """With every slot full."""
+    moved = traffic_of(text, statistics.fmean(cache.layer_blocks)).total()
+    return {"moved_bytes": moved, "largest_copy_bytes": largest_copy(text)}
 
 
 def main(request_file: str, report_file: str) -> None:
@@ -60,7 +73,9 @@ def main(request_file: str, report_file: str) -> None:
     devices = devices_of(slice_)
     check_devices(slice_, devices[0].device_kind, len(devices), slice_.chips_per_host)
     layout = Layout.of(devices, recipe.parallelism.resolve(slice_), slice_.count)
-    steps = {name: figures_of(name, step, request.get("hlo")) for name, step in lowered_steps(recipe, shape, layout)}
+    caches = {ENGINE_STEPS[task][1]: each.cache for task, each in engine_programs(recipe, shape, layout).items()}
+    lowered = lowered_steps(recipe, shape, layout)
+    steps = {name: figures_of(name, step, request.get("hlo"), caches.get(name)) for name, step in lowered}
     Path(report_file).write_text(json.dumps({"steps": steps}))
 
 

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from tpuctl.spec.generation import ENGINE_STEPS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.slices import Slice
 from tpuctl_workloads.data.batches import BatchShape
-from tpuctl_workloads.decode.generator import Generator
+from tpuctl_workloads.decode.model import GeneratingModel
+from tpuctl_workloads.decode.programs import Programs
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.runtime.job import blueprint_of
 from tpuctl_workloads.train.step import TrainStep, evaluate_batch
@@ -37,6 +39,17 @@ def lowered_steps(recipe: Recipe, shape: ModelShape, layout: Layout) -> Iterator
         params |= blueprint.abstract(blueprint.trainable) if recipe.train else {}
         batch = BatchShape(layout, *recipe.eval_batch).abstract()
         yield "eval", jax.jit(partial(evaluate_batch, blueprint), out_shardings=layout.replicated).lower(params, batch)
-    if decode := recipe.decode:
-        generator = Generator(blueprint, decode, decode.rows(layout.mesh.size), [1], recipe.seed)
-        yield from zip(("prefill", "generate"), generator.lower(decode.prompt_tokens(shape.max_positions)), strict=True)
+    for task, programs in engine_programs(recipe, shape, layout).items():
+        # The longest chunk needs the most memory.
+        yield from zip(
+            ENGINE_STEPS[task], (step for _, step in programs.lowered(programs.size.buckets[-1:])), strict=True
+        )
+
+
+def engine_programs(recipe: Recipe, shape: ModelShape, layout: Layout) -> dict[str, Programs]:
+    assert recipe.model
+    blueprint, is_quantized = blueprint_of(recipe, shape, layout), bool(recipe.model.quantization)
+    model = GeneratingModel(blueprint, is_quantized=is_quantized, ranks=recipe.planned_ranks)
+    return {
+        name: Programs(model, task.engine_size(shape, layout.mesh.size)) for name, task in recipe.generating.items()
+    }

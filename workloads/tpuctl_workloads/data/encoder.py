@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuctl.spec.errors import InputError
-from tpuctl.spec.tasks import Prompt
 from tpuctl.store.chat_template import ChatTemplate
-from tpuctl.store.documents import ChatDocument, Document, TextDocument
+from tpuctl.store.documents import ChatDocument, Document, Messages, TextDocument
 from tpuctl.store.model_files import read_template
 from tpuctl.store.model_source import ModelSource
 from tpuctl.store.places import place
@@ -47,11 +46,15 @@ class Encoder:
         self._check_range(tokens.ids)
         return tokens
 
-    def prompt(self, prompt: Prompt) -> list[int]:
-        if prompt.text is None:
-            ids = self.tokenizer.encode(self._chat.render(prompt.as_written(), for_answer=True), as_written=True).ids
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._model.chat_template or self.tokenizer.chat_template)
+
+    def prompt(self, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt).ids
         else:
-            ids = self.tokenizer.encode(prompt.text).ids
+            ids = self.tokenizer.encode(self._chat.render(prompt, for_answer=True), as_written=True).ids
         self._check_range(ids)
         return ids.tolist()
 

@@ -34,6 +34,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def continuation(self, ids: Sequence[int]) -> str:
+        """Their text where it follows other text. At the very start, some tokenizers drop a space."""
+        anchor, length = self._anchor
+        return self.decode([*anchor, *ids])[length:]
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        ids = self.encode("a", as_written=True).ids.tolist()
+        return ids, len(self.decode(ids))
+
 
 class BytesTokenizer(Tokenizer):
     """UTF-8 bytes, then BOS and EOS."""

@@ -1,1 +1,1 @@
-"""Generation with a key/value cache."""
+"""The engine that generates text, and the decode task."""

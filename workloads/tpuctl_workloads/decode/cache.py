@@ -1,5 +1,8 @@
-"""The key/value cache, and the two ways in which a layer attends through it."""
+"""The key/value cache: one buffer of blocks, in which each layer has a ring as long as what it can see."""
 
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -7,67 +10,148 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from tpuctl.spec.generation import EngineSize
+from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.sharding import BATCH, HEADS
 from tpuctl_workloads.kernels import attention
 from tpuctl_workloads.models.config import DecoderConfig
 from tpuctl_workloads.models.decoder import AttendInLayer
 
 _AXES = (None, "batch", "cached_heads", None, None)
+# With heads narrower than its lanes, the TPU compiler did not finish a scatter of 1,024 rows in nine minutes.
+_SCATTERED_AT_ONCE = 64
+_BELOW_ALL_SCORES = -1e30
 
 
 class Cache(NamedTuple):
-    """Each is [layers, rows, heads, positions, head_dim]."""
+    """Each is [blocks, slots, heads, positions in a block, head_dim]."""
 
     keys: Array
     values: Array
 
 
-def abstract_cache(config: DecoderConfig, rows: int, length: int) -> Cache:
-    heads = attention.sharded_kv_heads(config.layout, config.shape)
-    shape = (config.shape.layers, rows, heads, length, config.shape.head_dim)
-    array = jax.ShapeDtypeStruct(shape, config.dtype, sharding=config.layout.sharding(_AXES, shape))
-    return Cache(array, array)  # type: ignore[arg-type]
+class Rows(NamedTuple):
+    """For each row of a call: where its new tokens start, how many are real, and its slot within its shard."""
+
+    starts: Array
+    counts: Array
+    slots: Array | None = None  # without them, there is a row for every slot
 
 
-def filling(config: DecoderConfig, segments: Array) -> AttendInLayer[Cache]:
-    """Attends over whole prompts, and keeps their keys and values."""
-    layout, shape = config.layout, config.shape
+class _Softmax(NamedTuple):
+    """Attention over the keys so far. Keys that are masked out leave it bit for bit as it was."""
 
-    def attend(
-        cache: Cache, layer: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None
+    peak: Array
+    total: Array
+    weighted: Array
+
+    def including(self, shape: ModelShape, q: Array, k: Array, v: Array, mask: Array) -> "_Softmax":
+        scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
+        if cap := shape.attention_soft_cap:
+            scores = cap * jnp.tanh(scores / cap)
+        scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
+        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
+        added = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        return _Softmax(peak, self.total * decay + weights.sum(-1, keepdims=True), self.weighted * decay + added)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    config: DecoderConfig
+    size: EngineSize
+
+    @cached_property
+    def block(self) -> int:
+        return self.size.cache_block(self.config.shape, on_cpu=self.config.layout.is_on_cpus)
+
+    @cached_property
+    def layer_blocks(self) -> list[int]:
+        return self.size.layer_blocks(self.config.shape, self.block)
+
+    def abstract(self) -> Cache:
+        layout, shape = self.config.layout, self.config.shape
+        slots, heads = layout.padded_rows(self.size.slots), attention.sharded_kv_heads(layout, shape)
+        sizes = (sum(self.layer_blocks), slots, heads, self.block, shape.head_dim)
+        array = jax.ShapeDtypeStruct(sizes, self.config.dtype, sharding=layout.sharding(_AXES, sizes))
+        return Cache(array, array)  # type: ignore[arg-type]
+
+    def attending(self, rows: Rows) -> AttendInLayer[Cache]:
+        """New tokens attend to the cache and to each other, and are then kept."""
+        layout, shape = self.config.layout, self.config.shape
+
+        def attend(
+            cache: Cache, layer: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None
+        ) -> tuple[Array, Cache]:
+            cached, new = P(None, BATCH, HEADS), P(BATCH, None, HEADS)
+            sharded = layout.per_shard(
+                self._on_shard, (cached, P(BATCH), P(), P(), new, new, new, P(HEADS)), (new, cached)
+            )
+            k, v = (attention.repeat_kv(layout, shape, array) for array in (k, v))
+            return sharded(cache, rows, layer, window, q, k, v, sinks)
+
+        return attend
+
+    def _on_shard(
+        self, cache: Cache, rows: Rows, layer: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None
     ) -> tuple[Array, Cache]:
-        def store(old: Array, new: Array) -> Array:
-            new = layout.constrain(attention.repeat_kv(layout, shape, new).swapaxes(1, 2)[None], *_AXES)
-            return layout.constrain(jax.lax.dynamic_update_slice(old, new, (layer, 0, 0, 0, 0)), *_AXES)
+        shape, block = self.config.shape, self.block
+        first = jnp.array([0, *itertools.accumulate(self.layer_blocks)])[layer]
+        ring = jnp.array(self.layer_blocks)[layer] * block
+        count, length, heads, _ = k.shape
+        starts = rows.starts[:, None]
+        positions = starts + jnp.arange(length)
+        grouped = q.reshape(count, length, heads, -1, shape.head_dim).transpose(0, 2, 3, 1, 4)
 
-        attended = attention.attend(layout, shape, q, k, v, segments, window, sinks)
-        return attended, Cache(store(cache.keys, k), store(cache.values, v))
+        def with_block(index: Array, state: _Softmax) -> _Softmax:
+            # Each place of the ring holds the latest position that falls on it.
+            held = starts - 1 - (starts - 1 - index * block - jnp.arange(block)) % ring
+            mask = (held >= 0)[:, None] & attention.is_visible(positions[..., None], held[:, None], window)
+            start = (first + index, 0 if rows.slots is None else rows.slots[0], 0, 0, 0)
+            sizes = (1, count, heads, block, shape.head_dim)
+            keys, values = (jax.lax.dynamic_slice(a, start, sizes, allow_negative_indices=False)[0] for a in cache)
+            return state.including(shape, grouped, keys, values, mask)
 
-    return attend
+        zeros = jnp.zeros((*grouped.shape[:-1], 1))
+        peak = _BELOW_ALL_SCORES if sinks is None else sinks.reshape(heads, -1, 1, 1)
+        state = _Softmax(zeros + peak, zeros + (sinks is not None), jnp.zeros(grouped.shape))
+        among_new = attention.is_visible(positions[..., None], positions[:, None], window)
+        state = state.including(shape, grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), among_new)
+        # Only the blocks in use are read, so a step's cost follows the longest sequence and not the limit.
+        state = jax.lax.fori_loop(0, (jnp.minimum(starts.max(), ring) + block - 1) // block, with_block, state)
+        attended = (state.weighted / state.total).astype(q.dtype).transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
+        # Never true. It puts the writes after the reads, for which the compiler would otherwise copy the cache.
+        first += state.total.ravel()[0] < 0
+        keep = self._keep_tokens if rows.slots is None else self._keep_chunk
+        return attended, Cache(*(keep(old, new, rows, first, ring) for old, new in zip(cache, (k, v), strict=True)))
 
-def extending(config: DecoderConfig, positions: Array) -> AttendInLayer[Cache]:
-    """Adds one token to each row, at that row's position, and attends from it."""
-    layout, shape = config.layout, config.shape
+    def _keep_tokens(self, cached: Array, new: Array, rows: Rows, first: Array, ring: Array) -> Array:
+        """One for each slot."""
+        slots, _, heads, _ = new.shape
+        blocks = jnp.where(rows.counts > 0, first + rows.starts % ring // self.block, len(cached))
+        columns = (blocks, jnp.arange(slots), rows.starts % self.block, new[:, 0])
+        at_once = min(max(_SCATTERED_AT_ONCE // heads, 1), slots)
 
-    def on_shard(
-        cache: Cache, positions: Array, layer: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None
-    ) -> tuple[Array, Cache]:
-        slots = (layer, jnp.arange(len(q))[:, None], jnp.arange(k.shape[2]), positions[:, None])
-        cache = Cache(
-            *(old.at[slots].set(new[:, 0], unique_indices=True) for old, new in zip(cache, (k, v), strict=True))
-        )
-        mask = attention.is_visible(positions[:, None, None], jnp.arange(cache.keys.shape[3]), window)
-        return attention.masked_attention(shape, q, cache.keys[layer], cache.values[layer], mask, sinks), cache
+        def keep_some(index: Array | int, cached: Array) -> Array:
+            block, slot, place, values = (jax.lax.dynamic_slice_in_dim(a, index * at_once, at_once) for a in columns)
+            return cached.at[block[:, None], slot[:, None], jnp.arange(heads), place[:, None]].set(values, mode="drop")
 
-    def attend(
-        cache: Cache, layer: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None
-    ) -> tuple[Array, Cache]:
-        cached, token = P(None, BATCH, HEADS), P(BATCH, None, HEADS)
-        sharded = layout.per_shard(
-            on_shard, (cached, P(BATCH), P(), P(), token, token, token, P(HEADS)), (token, cached)
-        )
-        k, v = (attention.repeat_kv(layout, shape, array) for array in (k, v))
-        return sharded(cache, positions, layer, window, q, k, v, sinks)
+        return jax.lax.fori_loop(0, -(-slots // at_once), keep_some, cached)
 
-    return attend
+    def _keep_chunk(self, cached: Array, new: Array, rows: Rows, first: Array, ring: Array) -> Array:
+        """Of one slot, a block at a time."""
+        assert rows.slots is not None
+        block, slot, start, end = self.block, rows.slots[0], rows.starts[0], rows.starts[0] + rows.counts[0]
+        padded = jnp.pad(new.swapaxes(1, 2), [(0, 0), (0, 0), (block, block), (0, 0)])[None]
+
+        def keep_block(index: Array, cached: Array) -> Array:
+            positions = index * block + jnp.arange(block)[:, None]
+            ours = jax.lax.dynamic_slice_in_dim(padded, (index + 1) * block - start, block, axis=3)
+            place = (first + index * block % ring // block, slot, 0, 0, 0)
+            old = jax.lax.dynamic_slice(cached, place, ours.shape)
+            return jax.lax.dynamic_update_slice(
+                cached, jnp.where((positions >= start) & (positions < end), ours, old), place
+            )
+
+        return jax.lax.fori_loop(start // block, (end + block - 1) // block, keep_block, cached)

@@ -1,120 +1,139 @@
-"""Generation for one batch of prompts: a prefill, then a token at a time."""
+"""The engine within a run. Host 0 alone sees requests and schedules; the others repeat its calls to the devices."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tpuctl.spec.tasks import Decode
-from tpuctl.spec.tuning import prompt_bucket
-from tpuctl_workloads.decode import cache as kv
-from tpuctl_workloads.models.blueprint import Blueprint, Params, shardings_of
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.generation import NO_ADAPTER, EngineSize
+from tpuctl.store.records import Capture
+from tpuctl_workloads.decode.engine import Engine
+from tpuctl_workloads.decode.model import GeneratingModel
+from tpuctl_workloads.decode.programs import Devices, Programs
+from tpuctl_workloads.decode.relay import Relay
+from tpuctl_workloads.models.blueprint import Params
+from tpuctl_workloads.runtime.failures import ToldToStop
+from tpuctl_workloads.runtime.job import Job
+from tpuctl_workloads.runtime.profiler import Tracer, step_span
+from tpuctl_workloads.weights.adapters import Adapter, rank_of, read_adapter, with_scale_in_b
 
-# The devices generate this many tokens between two looks from the host.
-_TOKENS_A_CALL = 32
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.2
 
 
-class Prompts(NamedTuple):
-    tokens: Any  # [rows, bucket], padded on the right
-    lengths: Any  # 0 in a padding row
-    numbers: Any  # each prompt's place in the recipe, which seeds its draws
+@dataclass(frozen=True)
+class _Tracing:
+    capture: Capture | None  # None ends it
 
 
-class Progress(NamedTuple):
-    cache: kv.Cache
-    generated: Array  # [rows, max_new_tokens]
-    made: Array  # tokens so far, in every row
-    finished: Array
+@dataclass(frozen=True)
+class _End:
+    was_told_to_stop: bool
+
+
+type _Message = np.ndarray | _Tracing | _End | None
 
 
 class Generator:
-    def __init__(self, blueprint: Blueprint, task: Decode, rows: int, stop_ids: Sequence[int], seed: int) -> None:
-        self._blueprint, self._task, self._stop_ids, self._seed = blueprint, task, tuple(stop_ids), seed
-        self._layout = blueprint.config.layout
-        self._rows = self._layout.padded_rows(rows)
-        replicated: Any = self._layout.replicated
-        outputs = Progress(shardings_of(self._abstract_cache(1)), replicated, replicated, replicated)
-        self._prefill = jax.jit(self.prefill, out_shardings=outputs)
-        self._extend = jax.jit(self.extend, out_shardings=outputs, donate_argnums=2)
+    """Reads the adapters when it is made, so that a bad one is found before training."""
 
-    def generate(
-        self, params: Params, prompts: dict[int, list[int]], on_progress: Callable[[], None] = lambda: None
-    ) -> dict[int, list[int]]:
-        """For each numbered prompt, the new tokens before the first stop token."""
-        abstract = self._abstract_prompts(max(map(len, prompts.values())))
-        batch = Prompts(*(np.zeros(array.shape, array.dtype) for array in abstract))
-        for row, (number, ids) in enumerate(prompts.items()):
-            batch.tokens[row, : len(ids)], batch.lengths[row], batch.numbers[row] = ids, len(ids), number
-        placed = jax.tree.map(
-            lambda a, like: jax.make_array_from_callback(a.shape, like.sharding, a.__getitem__), batch, abstract
-        )
-        on_progress()
-        progress = self._prefill(params, placed)
-        while int(progress.made) < self._task.max_new_tokens and not np.asarray(progress.finished).all():
-            on_progress()
-            progress = self._extend(params, placed, progress)
-        rows = np.asarray(progress.generated)[:, : int(progress.made)].tolist()
-        return {number: self._before_stop(row) for number, row in zip(prompts, rows, strict=False)}
+    def __init__(self, job: Job) -> None:
+        assert job.recipe.model
+        self._job, self._adapters = job, dict[str, Adapter]()
+        for name, location in job.recipe.model.adapters.items():
+            try:
+                self._adapters[name] = read_adapter(location, job.model, job.recipe.seed)
+            except InputError as error:
+                raise InputError(f"model.adapters.{name}: {error.message}", error.fix) from None
+        ranks = job.recipe.planned_ranks | {name: rank_of(adapter) for name, adapter in self._adapters.items()}
+        self._model = GeneratingModel(job.blueprint, is_quantized=bool(job.recipe.model.quantization), ranks=ranks)
+        # The adapter that this run trains is the first, and applies unless another is named.
+        self.adapters: dict[str | None, int] = {None: int(bool(job.blueprint.config.lora)), NO_ADAPTER: 0}
+        self.adapters.update(self._model.adapter_numbers.items())
 
-    def lower(self, prompt_length: int) -> tuple[jax.stages.Lowered, jax.stages.Lowered]:
-        """The prefill and the generation step, from shapes alone."""
-        params = self._blueprint.abstract(self._blueprint.specs, self._blueprint.config.dtype)
-        prompts = self._abstract_prompts(prompt_length)
-        prefill = self._prefill.lower(params, prompts)
-        return prefill, self._extend.lower(params, prompts, self._prefill.eval_shape(params, prompts))
+    def take(self, params: Params) -> None:
+        """Empties `params`."""
+        self._job.reporter.phase("loading")
+        if lora := self._job.blueprint.config.lora:
+            trained = {name: params.pop(name) for name in self._job.blueprint.trainable}
+            self._adapters[lora.name] = with_scale_in_b(trained, lora)
+        self._params = self._model.arranged(params, self._adapters)
+        self._adapters.clear()
 
-    def prefill(self, params: Params, prompts: Prompts) -> Progress:
-        decoder = self._blueprint.bind(params)
-        positions = jnp.broadcast_to(jnp.arange(prompts.tokens.shape[1]), prompts.tokens.shape)
-        is_real = positions < prompts.lengths[:, None]
-        abstract = self._abstract_cache(prompts.tokens.shape[1])
-        cache = kv.Cache(*(jnp.zeros(array.shape, array.dtype) for array in abstract))
-        attend = kv.filling(decoder.config, is_real.astype(jnp.int32))
-        hidden, cache = decoder.with_cache(prompts.tokens, positions * is_real, attend, cache)
-        last = jnp.where((positions == prompts.lengths[:, None] - 1)[..., None], hidden, 0).sum(1)
-        generated = jnp.zeros((self._rows, self._task.max_new_tokens), jnp.int32)
-        return self._sample(
-            decoder.logits(last), prompts, Progress(cache, generated, jnp.int32(0), prompts.lengths == 0)
-        )
+    def warmed_up(self, size: EngineSize) -> "Session":
+        self._job.reporter.phase("compiling")
+        started, devices = time.perf_counter(), Devices(Programs(self._model, size))
+        devices.start(self._params)
+        sizes = f"{devices.programs.slots} slots of {size.length} tokens"
+        log.info("The engine is ready, with %s, after %.1f s.", sizes, time.perf_counter() - started)
+        return Session(self._job, devices)
 
-    def extend(self, params: Params, prompts: Prompts, progress: Progress) -> Progress:
-        decoder = self._blueprint.bind(params)
-        until = jnp.minimum(progress.made + _TOKENS_A_CALL, self._task.max_new_tokens)
 
-        def one_token(progress: Progress) -> Progress:
-            tokens, positions = progress.generated[:, progress.made - 1], prompts.lengths + progress.made - 1
-            attend = kv.extending(decoder.config, positions)
-            hidden, cache = decoder.with_cache(tokens[:, None], positions[:, None], attend, progress.cache)
-            return self._sample(decoder.logits(hidden[:, 0]), prompts, progress._replace(cache=cache))
+class Session:
+    def __init__(self, job: Job, devices: Devices) -> None:
+        self._job, self._devices, self._relay, self._tracer = job, devices, Relay(job.host), Tracer(job)
+        self.slots, self.length = devices.programs.slots, devices.programs.size.length
+        self.engine = Engine(devices.programs, self._everywhere, job.encoder.tokenizer)
+        self.was_told_to_stop = False
+        self._last: Any = None
+        self._steps_to_trace = 0
 
-        return jax.lax.while_loop(
-            lambda progress: (progress.made < until) & ~progress.finished.all(), one_token, progress
-        )
+    def run(self, phase: str, lead: Callable[[], None]) -> None:
+        """Host 0 calls `lead`, which calls `step` until its work is done."""
+        reporter = self._job.reporter
+        reporter.phase(phase)
+        reporter.unsaved_work(True)
+        if self._job.host.index == 0:
+            lead()
+            self._everywhere(_End(self.was_told_to_stop))
+        else:
+            while not isinstance(message := self._relay.receive(), _End):
+                self._obey(message)
+            self._obey(message)
+        reporter.flush()
+        if self.was_told_to_stop:
+            raise ToldToStop
+        reporter.unsaved_work(False)
 
-    def _sample(self, logits: Array, prompts: Prompts, progress: Progress) -> Progress:
-        def draw(number: Array, logits: Array) -> Array:
-            # By prompt and token, so the text does not depend on the batch or the mesh.
-            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), number), progress.made)
-            return jax.random.categorical(key, logits / self._task.temperature)
+    def step(self, *, waits: bool = True) -> None:
+        """With nothing to do, it only shows that the run is alive, and `waits` a moment for work."""
+        try:
+            self._job.stop_signal.check()
+        except ToldToStop:
+            self.was_told_to_stop = True
+        if self._tracer.is_on and not (self._steps_to_trace and self.engine.is_busy):
+            self._everywhere(_Tracing(None))
+        if not self.engine.is_busy:
+            self._everywhere(None)
+            self.engine.await_work(_IDLE_SECONDS * waits)
+            return
+        if capture := self._tracer.wanted_capture():
+            self._everywhere(_Tracing(capture))
+            self._steps_to_trace = capture.steps
+        with step_span(self._steps_to_trace):
+            self.engine.step()
+        self._steps_to_trace -= self._tracer.is_on
 
-        tokens = jax.vmap(draw)(prompts.numbers, logits) if self._task.temperature else logits.argmax(-1)
-        finished = progress.finished | jnp.isin(tokens, jnp.array(self._stop_ids))
-        return Progress(
-            progress.cache, progress.generated.at[:, progress.made].set(tokens), progress.made + 1, finished
-        )
+    def _everywhere(self, message: _Message) -> Array:
+        self._relay.send(message)
+        self._obey(message)
+        return self._last
 
-    def _before_stop(self, tokens: list[int]) -> list[int]:
-        return tokens[: next((index for index, token in enumerate(tokens) if token in self._stop_ids), None)]
-
-    def _abstract_prompts(self, longest: int) -> Prompts:
-        shape = (self._rows, self._layout.padded_length(prompt_bucket(longest)))
-        per_row = jax.ShapeDtypeStruct(shape[:1], np.int32, sharding=self._layout.sharding(("batch",), shape[:1]))
-        tokens = jax.ShapeDtypeStruct(shape, np.int32, sharding=self._layout.sharding(("batch", "length"), shape))
-        return Prompts(tokens, per_row, per_row)
-
-    def _abstract_cache(self, bucket: int) -> kv.Cache:
-        length = self._layout.padded_length(bucket + self._task.max_new_tokens)
-        return kv.abstract_cache(self._blueprint.config, self._rows, length)
+    def _obey(self, message: _Message) -> None:
+        self._job.reporter.mark()
+        if isinstance(message, np.ndarray):
+            self._last = self._devices.run(message)
+        elif message:
+            jax.block_until_ready(self._last)
+            if isinstance(message, _Tracing) and message.capture:
+                self._tracer.start(message.capture.start, message.capture)
+            else:
+                self._tracer.save()
+            self.was_told_to_stop |= isinstance(message, _End) and message.was_told_to_stop

@@ -1,10 +1,11 @@
 """Experts by grouped matrix products. No expert has a capacity, so no token is dropped."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.shapes import round_up
@@ -43,6 +44,27 @@ def mix_experts(layout: Layout, clamp: float, x: Array, chosen: Array, shares: A
     return layout.per_shard(on_shard, (tokens, tokens, tokens, weight_specs), tokens)(x, chosen, shares, weights)
 
 
+def mix_all_experts(layout: Layout, clamp: float, x: Array, shares: Array, weights: ExpertWeights) -> Array:
+    """For generation: every expert takes every token, and `shares` is zero for those not chosen.
+
+    A step of a few hundred tokens takes as long as reading the weights, and a full batch reaches nearly all of them.
+    """
+    experts, width, features = layout.spec(("experts", "embed", "features"), weights.gate.shape)
+
+    def placed(array: Array, *axes: Any) -> Array:
+        return jax.lax.with_sharding_constraint(array, NamedSharding(layout.mesh, P("data", None, *axes)))
+
+    x = placed(x, width)
+    gate, up = (placed(jnp.einsum("btd,edf->btef", x, each), experts, features) for each in (weights.gate, weights.up))
+    hidden = _activated(clamp, gate + weights.gate_bias, up + weights.up_bias) * shares[..., None].astype(x.dtype)
+    return placed(jnp.einsum("btef,efd->btd", hidden, weights.down), width)
+
+
+def _activated(clamp: float, gate: Array, up: Array) -> Array:
+    gate = jnp.minimum(gate, clamp)
+    return gate * jax.nn.sigmoid(_SWISH_SHARPNESS * gate) * (jnp.clip(up, -clamp, clamp) + 1)
+
+
 def _mix_local(layout: Layout, clamp: float, x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
     held, per_token, choices = len(weights.gate), shares.shape[-1], len(chosen)
     row_tile = min(_TILES[0], round_up(choices, TPU_LANES)) if layout.uses_tpu_kernels else 1
@@ -59,9 +81,9 @@ def _mix_local(layout: Layout, clamp: float, x: Array, chosen: Array, shares: Ar
         return jnp.where(in_a_group, _grouped_matmul(layout, row_tile, inputs, kernel, group_sizes), 0)
 
     inputs = _permute(jnp.pad(jnp.repeat(x, per_token, axis=0), ((0, padding), (0, 0))), order, places)
-    gate = jnp.minimum(grouped(inputs, weights.gate) + membership @ weights.gate_bias, clamp)
-    up = jnp.clip(grouped(inputs, weights.up) + membership @ weights.up_bias, -clamp, clamp)
-    outputs = grouped(gate * jax.nn.sigmoid(_SWISH_SHARPNESS * gate) * (up + 1), weights.down)
+    gate = grouped(inputs, weights.gate) + membership @ weights.gate_bias
+    up = grouped(inputs, weights.up) + membership @ weights.up_bias
+    outputs = grouped(_activated(clamp, gate, up), weights.down)
     by_token = _permute(outputs, places, order)[:choices].reshape(len(x), per_token, -1)
     return jnp.einsum("tkd,tk->td", by_token, shares.reshape(len(x), per_token).astype(x.dtype))
 

@@ -1,14 +1,36 @@
 """The product of activations and a weight."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from tpuctl_workloads.layout import Layout
 
 
 def project(layout: Layout, x: Array, kernel: Array) -> Array:
     return _on_cpu(x, kernel) if layout.is_on_cpus else x @ kernel
+
+
+def project_few(layout: Layout, x: Array, kernel: Array, resting: P, *, is_turned: bool) -> Array:
+    """For generation, whose tokens are few: they go to where the kernel rests, and it stays there."""
+
+    def placed(array: Array, features: Any) -> Array:
+        return jax.lax.with_sharding_constraint(array, NamedSharding(layout.mesh, P("data", None, features)))
+
+    x = placed(x, resting[0])
+    return placed(turned_product(layout, x, kernel) if is_turned else x @ kernel, resting[1])
+
+
+def turned_product(layout: Layout, x: Array, kernel: Array, dtype: Any = None) -> Array:
+    """`kernel` is [outputs, inputs]. With few tokens a CPU is several times as fast if the kernel comes first."""
+    if not layout.is_on_cpus:
+        return jnp.einsum("...i,oi->...o", x, kernel, preferred_element_type=dtype)
+    product = jnp.matmul(kernel, x.reshape(-1, x.shape[-1]).T, preferred_element_type=dtype)
+    return product.T.reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp

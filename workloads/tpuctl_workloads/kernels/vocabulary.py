@@ -6,11 +6,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpuctl.spec.shapes import ModelShape
-from tpuctl.spec.sharding import table_axes_in_use
+from tpuctl.spec.sharding import TPU_LANES, table_axes_in_use
 from tpuctl.spec.tuning import LOSS_CHUNK_TOKENS, looks_up_by_columns
+from tpuctl_workloads.kernels.products import turned_product
 from tpuctl_workloads.layout import Layout
 
 
@@ -92,6 +94,15 @@ def look_up(layout: Layout, table: Array, tokens: Array, dtype: jnp.dtype) -> Ar
     return layout.per_shard(on_shard, (split.table, split.tokens), split.tokens)(table, tokens)
 
 
+def look_up_few(layout: Layout, table: Array, tokens: Array, dtype: jnp.dtype) -> Array:
+    """A TPU stores a table turned if its width would be padded, and would copy all of it to fetch a few rows."""
+    if not layout.uses_tpu_kernels or table.shape[1] % TPU_LANES == 0:
+        return look_up(layout, table, tokens, dtype)
+    vocab, _ = layout.spec(("vocab", "embed"), table.shape)
+    chosen = jax.nn.one_hot(tokens, len(table), dtype=dtype)
+    return jax.lax.with_sharding_constraint(chosen, NamedSharding(layout.mesh, P("data", None, vocab))) @ table
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _take(count: int, table: Array, rows: Array) -> Array:
     """Zeros for rows that the table lacks."""
@@ -111,11 +122,23 @@ _take.defvjp(lambda count, table, rows: (_take(count, table, rows), rows), _add_
 def logits_of(shape: ModelShape, hidden: Array, table: Array, first_row: Array | int = 0) -> Array:
     """In float32, soft-capped, and with the table's padding at minus infinity."""
     logits = jnp.einsum("...d,vd->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
+    return _capped(shape, logits, first_row)
+
+
+def logits_of_few(layout: Layout, shape: ModelShape, hidden: Array, table: Array) -> Array:
+    """For generation: the tokens go to the table's shards."""
+    vocab, width = layout.spec(("vocab", "embed"), table.shape)
+    hidden = jax.lax.with_sharding_constraint(hidden, NamedSharding(layout.mesh, P("data", None, width)))
+    logits = _capped(shape, turned_product(layout, hidden, table.astype(hidden.dtype), jnp.float32), 0)
+    return jax.lax.with_sharding_constraint(logits, NamedSharding(layout.mesh, P("data", None, vocab)))
+
+
+def _capped(shape: ModelShape, logits: Array, first_row: Array | int) -> Array:
     if cap := shape.logit_soft_cap:
         logits = cap * jnp.tanh(logits / cap)
     if shape.vocab_size == shape.padded_vocab_size:
         return logits
-    return jnp.where(first_row + jnp.arange(len(table)) < shape.vocab_size, logits, -jnp.inf)
+    return jnp.where(first_row + jnp.arange(logits.shape[-1]) < shape.vocab_size, logits, -jnp.inf)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -42,7 +42,8 @@ class WeightSpec:
 
     def abstract(self, dtype: jnp.dtype = FLOAT32) -> jax.ShapeDtypeStruct:
         """Only the model's own matrices take `dtype`. The rest is small, and stays exact."""
-        return jax.ShapeDtypeStruct(self.shape, dtype if self.kind == "matrix" else FLOAT32, sharding=self.sharding)
+        own = {"matrix": dtype, "int8": jnp.dtype(jnp.int8)}.get(self.kind, FLOAT32)
+        return jax.ShapeDtypeStruct(self.shape, own, sharding=self.sharding)
 
     def initial_value(self, key: Array) -> Array:
         if self.kind in ("zeros", "ones", "lora_b"):

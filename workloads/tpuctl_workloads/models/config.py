@@ -16,3 +16,14 @@ class DecoderConfig:
     dtype: jnp.dtype
     lora: Lora | None = field(default=None, hash=False)
     remat: str = "full"  # a key of `KEPT`, or `none`
+    quantized: bool = False  # the layers' matrices are int8, each with a scale for every output
+    generating: bool = False
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Each layer then has arrays of its own, and its kernels are [outputs, inputs].
+
+        Only a TPU multiplies by one layer of a stack without copying it first, which would cost a token more than the
+        product does.
+        """
+        return self.generating and not self.layout.uses_tpu_kernels

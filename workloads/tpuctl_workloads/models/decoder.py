@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -42,10 +44,17 @@ class Decoder(nnx.Module):
         def attend(_: None, __: Array, window: Array, q: Array, k: Array, v: Array, sinks: Array | None) -> Any:
             return attention.attend(self.config.layout, self.config.shape, q, k, v, segments, window, sinks), None
 
-        return self.with_cache(tokens, positions, attend, None, taps)[0]
+        return self.with_cache(tokens, positions, attend, None, taps=taps)[0]
 
     def with_cache[C](
-        self, tokens: Array, positions: Array, attend: AttendInLayer[C], cache: C, taps: dict[str, Array] | None = None
+        self,
+        tokens: Array,
+        positions: Array,
+        attend: AttendInLayer[C],
+        cache: C,
+        *,
+        taps: dict[str, Array] | None = None,
+        ranks: Array | None = None,
     ) -> tuple[Array, C]:
         shape, remat = self.config.shape, self.config.remat
         structure, stacked = nnx.split(self.layers)
@@ -56,13 +65,20 @@ class Decoder(nnx.Module):
             if layer_taps is not None:
                 weights = nnx.map_state(partial(self._for_training, layer_taps, index), weights)
             rotation = rotary and jax.tree.map(partial(jnp.where, window == 0), *rotary)
-            return nnx.merge(structure, weights)(x, rotation, partial(attend, cache, index, window)), None
+            return nnx.merge(structure, weights)(x, rotation, partial(attend, cache, index, window), ranks), None
 
+        carry = (self._embed(tokens, positions), cache)
+        if self.config.is_unrolled:
+            traced_once = jax.jit(layer)
+            for index, window in enumerate(shape.layer_windows):
+                weights = jax.tree.map(itemgetter(index), stacked, is_leaf=lambda node: isinstance(node, tuple))
+                carry, _ = traced_once(carry, (weights, None, np.int32(index), np.int32(window)))
+            return self.final_norm(carry[0]), carry[1]
         policy = jax.checkpoint_policies.save_only_these_names(*KEPT.get(remat, ()))
         # A scan already keeps XLA from merging the recomputation with the forward pass.
         body = jax.checkpoint(layer, prevent_cse=False, policy=policy) if remat in KEPT else layer
         per_layer = (stacked, taps, jnp.arange(shape.layers), jnp.array(shape.layer_windows))
-        (x, cache), _ = jax.lax.scan(body, (self._embed(tokens, positions), cache), per_layer)
+        (x, cache), _ = jax.lax.scan(body, carry, per_layer)
         return self.final_norm(x), cache
 
     def _for_training(self, taps: dict[str, Array], index: Array, path: tuple[Any, ...], variable: Any) -> Any:
@@ -80,7 +96,8 @@ class Decoder(nnx.Module):
 
     @jax.named_scope("head")
     def logits(self, hidden: Array) -> Array:
-        return vocabulary.logits_of(self.config.shape, hidden, self._output_table)
+        """For [rows, length, width]."""
+        return vocabulary.logits_of_few(self.config.layout, self.config.shape, hidden, self._output_table)
 
     @jax.named_scope("loss")
     def loss_sum(self, hidden: Array, targets: Array, weights: Array) -> Array:
@@ -93,9 +110,10 @@ class Decoder(nnx.Module):
     @jax.named_scope("embedding")
     def _embed(self, tokens: Array, positions: Array) -> Array:
         layout, shape, dtype = self.config.layout, self.config.shape, self.config.dtype
-        x = vocabulary.look_up(layout, self.embedding[...], tokens, dtype)
+        look_up = vocabulary.look_up_few if self.config.generating else vocabulary.look_up
+        x = look_up(layout, self.embedding[...], tokens, dtype)
         if shape.scale_embeddings:
             x *= jnp.asarray(shape.width**0.5, dtype)
         if self.positions is not None:
-            x += vocabulary.look_up(layout, self.positions[...], positions, dtype)
+            x += look_up(layout, self.positions[...], positions, dtype)
         return layout.constrain(x, "batch", "resting_length", None)

@@ -16,7 +16,7 @@ class Compilations:
     def __init__(self, folder: RunFolder, reporter: Reporter) -> None:
         self._reporter = reporter
         self._under_way = 0
-        self.cache_hits = 0
+        self.cache_hits = self.programs = 0
         if jax.config.jax_compilation_cache_dir is None:
             jax.config.update("jax_compilation_cache_dir", folder.compilation_cache.url)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", _SHORTEST_CACHED_SECONDS)
@@ -28,6 +28,7 @@ class Compilations:
         # JAX sends a scalar when it starts to trace, lower or compile, and a duration when it has done so.
         if event.startswith(_COMPILE_EVENTS):
             self._under_way += change
+            self.programs += change > 0 and event.endswith("backend_compile_duration")
             self._reporter.heartbeat.is_compiling = self._under_way > 0
 
     def _on_event(self, event: str, **_: Any) -> None:

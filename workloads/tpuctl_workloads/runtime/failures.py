@@ -21,6 +21,12 @@ class NotFiniteError(TpuctlError):
         super().__init__(f"Step {step} is not finite: {what}.", fix)
 
 
+class NotFiniteScores(TpuctlError):
+    def __init__(self, of_what: str) -> None:
+        fix = "Check the weights and the adapter; if they are sound, try `model.dtype: float32`."
+        super().__init__(f"The model's scores for {of_what} are not finite.", fix)
+
+
 class WrongDevicesError(TpuctlError):
     """The machine does not have what the recipe's slice names."""
 
@@ -38,6 +44,7 @@ class ToldToStop(Exception):
 # The first that matches counts.
 _KINDS: tuple[tuple[type[TpuctlError], str, int], ...] = (
     (NotFiniteError, "not_finite", FatalExit.NOT_FINITE),
+    (NotFiniteScores, "not_finite", FatalExit.NOT_FINITE),
     (WrongDevicesError, "wrong_devices", FatalExit.WRONG_DEVICES),
     (SupersededError, "superseded", FatalExit.BAD_INPUT),
     (StoreDenied, "bucket_access", FatalExit.NO_ACCESS),

@@ -37,4 +37,5 @@ def blueprint_of(recipe: Recipe, shape: ModelShape, layout: Layout) -> Blueprint
     assert recipe.model
     train = recipe.train
     remat = "none" if not train else "full" if train.remat == "auto" else train.remat
-    return Blueprint(DecoderConfig(shape, layout, jnp.dtype(recipe.model.dtype), train.lora if train else None, remat))
+    lora, quantized = train.lora if train else None, bool(recipe.model.quantization and not train)
+    return Blueprint(DecoderConfig(shape, layout, jnp.dtype(recipe.model.dtype), lora, remat, quantized))

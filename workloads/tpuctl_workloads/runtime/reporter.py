@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from tpuctl.spec.host import Host
 from tpuctl.store.journal import Periodic, write_interval
-from tpuctl.store.records import Heartbeat, now
+from tpuctl.store.records import Capture, Heartbeat, now
 from tpuctl.store.run_folder import RunFolder, Task
 from tpuctl_workloads.runtime.tensorboard import TensorBoardWriter
 
@@ -21,6 +21,7 @@ class Reporter:
         self._pulse_fd, self._marked = pulse_fd, time.monotonic()
         tasks = get_args(Task.__value__) if host.index == 0 else ()
         self._results = {task: folder.result_writer(task, host.attempt) for task in tasks}
+        self.capture: Capture | None = None  # the latest that was asked for
         self._tensorboard = TensorBoardWriter(folder, host.attempt) if tasks else None
 
     def writing(self) -> list[Periodic]:
@@ -66,6 +67,10 @@ class Reporter:
     def generated(self, index: int, **values: Any) -> None:
         if self._results:
             self._results["decode"].add(index=index, **values)
+            self.heartbeat.answers = index + 1
+
+    def decoding(self, **figures: Any) -> None:
+        self._results["decoding"].add(attempt=self._host.attempt, **figures)
 
     def flush(self) -> None:
         self._flush_results()
@@ -88,4 +93,7 @@ class Reporter:
         # The results go first, so that they reach at least the step that the heartbeat names.
         heartbeat = self.heartbeat.model_copy(update={"time": now()})
         self._flush_results()
-        self._folder.attempt(self._host.attempt).beat(self._host.index, heartbeat)
+        attempt = self._folder.attempt(self._host.attempt)
+        attempt.beat(self._host.index, heartbeat)
+        if heartbeat.phase in ("training", "decoding", "serving"):
+            self.capture = attempt.capture()

@@ -9,7 +9,7 @@ import jax
 
 from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import TpuctlError
-from tpuctl.spec.host import Host
+from tpuctl.spec.host import LOOPBACK, Host
 from tpuctl.spec.slices import Slice
 from tpuctl.spec.tuning import LIBTPU_ARGS, libtpu_arguments
 from tpuctl_workloads.layout import DEVICE_KINDS
@@ -17,7 +17,6 @@ from tpuctl_workloads.runtime.failures import WrongDevicesError
 
 log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
 # JAX's own deadlines come later than the supervisors', which can name the host at fault.
 _AFTER_THE_WATCHDOG_SECONDS = 60
 # The chips are there but still held, as they can be just after an earlier pod.
@@ -71,7 +70,7 @@ def peak_memory_bytes() -> int:
 
 
 def _join(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
-    on_loopback = host.coordinator.startswith(_LOOPBACK)
+    on_loopback = not host.is_a_pod
     log.info("Joining %d hosts at %s.", host.hosts, host.coordinator)
     jax.distributed.initialize(
         host.coordinator,
@@ -86,6 +85,6 @@ def _join(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
         from tpuctl_workloads.runtime import cpu_hosts
 
         if on_loopback:
-            cpu_hosts.keep_collectives_on(_LOOPBACK)
+            cpu_hosts.keep_collectives_on(LOOPBACK)
         if jax.config.jax_compilation_cache_dir:
             cpu_hosts.agree_on_compilation_cache()

@@ -15,7 +15,7 @@ from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError, dotted
 from tpuctl.spec.exit_codes import ATTEMPT_TAKEN, FREE_EXITS, TERMINATED, FatalExit
 from tpuctl.spec.host import JOBSET_UID, NAMESPACE, Host
-from tpuctl.spec.names import jobset_name
+from tpuctl.spec.names import jobset_name, service_name
 from tpuctl.spec.recipe import Recipe
 from tpuctl.store.logs import LogWriter
 from tpuctl.store.places import place
@@ -64,6 +64,8 @@ def claim_run(host: Host, recipe: Recipe, folder: RunFolder) -> None:
     if host.index == 0 and NAMESPACE in os.environ and not folder.exists():
         # A JobSet that came from `tpuctl render` and kubectl has no run.json yet.
         handle = {"namespace": os.environ[NAMESPACE], "jobset": jobset_name(folder.name, recipe.slice.resolve())}
+        if recipe.serve:
+            handle["service"] = service_name(folder.name, recipe.slice.resolve())
         folder.claim(
             RunRecord(name=folder.name, recipe=recipe.as_data(), hosts=host.hosts, backend="kubernetes", handle=handle)
         )

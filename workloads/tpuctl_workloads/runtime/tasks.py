@@ -2,20 +2,22 @@
 
 import logging
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import jax
 
 from tpuctl.spec.checks import find_problems
 from tpuctl.spec.errors import InputError
+from tpuctl.spec.generation import Serve
 from tpuctl.spec.host import Host
 from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.recipe import Recipe
 from tpuctl.store.model_source import resolve_model
 from tpuctl.store.run_folder import RunFolder
 from tpuctl_workloads.data.encoder import Encoder
+from tpuctl_workloads.decode.generator import Generator
 from tpuctl_workloads.decode.task import Decoding
 from tpuctl_workloads.layout import Layout
-from tpuctl_workloads.models.blueprint import Params, shardings_of
 from tpuctl_workloads.runtime.compilation import Compilations
 from tpuctl_workloads.runtime.job import Job, blueprint_of
 from tpuctl_workloads.runtime.reporter import Reporter
@@ -24,6 +26,9 @@ from tpuctl_workloads.runtime.stopping import StopSignal
 from tpuctl_workloads.train.evaluation import Evaluator
 from tpuctl_workloads.train.loop import Trainer
 from tpuctl_workloads.weights.initial import base_params
+
+if TYPE_CHECKING:
+    from tpuctl_workloads.serve.task import Serving
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +39,9 @@ def run_tasks(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter)
     job = _prepare(recipe, host, folder, reporter)
     # Each task checks its input when it is made, so all are made before the first runs.
     evaluator = Evaluator(job, recipe.eval) if recipe.eval else None
+    generator = Generator(job) if recipe.generating else None
     decoding = Decoding(job, recipe.decode) if recipe.decode else None
+    serving = _serving(job, recipe.serve) if recipe.serve else None
     if recipe.train:
         params, step = Trainer(job, recipe.train, evaluator).run()
     else:
@@ -42,9 +49,12 @@ def run_tasks(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter)
         params, step = base_params(job.blueprint, job.model.weights, recipe.seed, job.blueprint.config.dtype), 0
     if evaluator:
         evaluator.run(params, step)
-    if decoding:
-        params = _in_compute_precision(job, params)
-        decoding.run(params)
+    if generator:
+        generator.take(params)
+        if decoding:
+            decoding.run(generator, step)
+        if serving:
+            serving.run(generator)
     reporter.phase("finished")
 
 
@@ -67,13 +77,7 @@ def _prepare(recipe: Recipe, host: Host, folder: RunFolder, reporter: Reporter) 
     return Job(recipe, slice_, host, folder, reporter, model, blueprint, Encoder(model), StopSignal(), compilations)
 
 
-def _in_compute_precision(job: Job, params: Params) -> Params:
-    """Generation reads every weight for each token, so it should not read them in float32."""
-    abstract = job.blueprint.abstract(params, job.blueprint.config.dtype)
-    if all(params[name].dtype == like.dtype for name, like in abstract.items()):
-        return params
+def _serving(job: Job, task: Serve) -> "Serving":
+    from tpuctl_workloads.serve.task import Serving  # It needs the extra `serve`.
 
-    def cast(params: Params) -> Params:
-        return {name: value.astype(abstract[name].dtype) for name, value in params.items()}
-
-    return jax.jit(cast, out_shardings=shardings_of(abstract))(params)
+    return Serving(job, task)

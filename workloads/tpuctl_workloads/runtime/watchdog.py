@@ -58,7 +58,7 @@ class Watchdog:
         if pulse.phase in ("saving", "profiling"):
             return deadlines.save
         is_warming_up = pulse.phase == "training" and not pulse.slowest_step_seconds
-        if is_warming_up or pulse.phase not in ("training", "evaluating", "decoding"):
+        if is_warming_up or pulse.phase not in ("training", "evaluating", "decoding", "serving", "draining"):
             return deadlines.startup
         return max(deadlines.step, _SLOW_STEP_FACTOR * pulse.slowest_step_seconds)
 

@@ -74,7 +74,8 @@ def newest_complete(checkpoints: Checkpoints) -> Checkpoint | None:
 
 
 def restore_params(checkpoint: Checkpoint, abstract: Mapping[str, Any]) -> Params:
-    return _restore(checkpoint, PARAMS, dict(abstract))
+    """Those named, which need not be all."""
+    return _restore(checkpoint, PARAMS, dict(abstract), partial_restore=True)
 
 
 def restore_optimizer_state(checkpoint: Checkpoint, abstract: Any) -> Any:
@@ -102,8 +103,8 @@ def _saving(arrays: Mapping[str, jax.Array]) -> Any:
     return ocp.args.PyTreeSave(dict(arrays), {name: chunking(name, array) for name, array in arrays.items()})
 
 
-def _restore(checkpoint: Checkpoint, item: str, abstract: dict[str, Any]) -> Params:
+def _restore(checkpoint: Checkpoint, item: str, abstract: dict[str, Any], **options: bool) -> Params:
     into = ocp.checkpoint_utils.construct_restore_args(abstract)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler(), atomicity_options=_ATOMICITY) as checkpointer:
-        arguments = ocp.args.Composite(**{item: ocp.args.PyTreeRestore(abstract, into)})
+        arguments = ocp.args.Composite(**{item: ocp.args.PyTreeRestore(abstract, into, **options)})
         return checkpointer.restore(checkpoint.folder.url, args=arguments)[item]

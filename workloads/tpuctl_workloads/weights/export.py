@@ -15,7 +15,17 @@ from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.hf_config import config_from_shape
 from tpuctl.spec.locations import BYTES, HUB
 from tpuctl.store.checkpoints import Checkpoint, CheckpointMeta
-from tpuctl.store.model_files import CONFIG, INDEX, SINGLE_FILE, TOKENIZER, TOKENIZER_FILES, ModelFiles, checkpoint_at
+from tpuctl.store.model_files import (
+    CONFIG,
+    INDEX,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    SINGLE_FILE,
+    TOKENIZER,
+    TOKENIZER_FILES,
+    ModelFiles,
+    checkpoint_at,
+)
 from tpuctl.store.places import place
 from tpuctl_workloads.data.tokenizer import BytesTokenizer, load_tokenizer
 from tpuctl_workloads.models.blueprint import WeightSpec
@@ -100,8 +110,8 @@ def export_adapter(checkpoint: Checkpoint, destination: Path, dtype: np.dtype) -
         "fan_in_fan_out": not stored_weights(meta.shape)[adapted[0].name].transposed,
     }
     _export_tokenizer(meta, destination)
-    _write_json(destination / "adapter_config.json", config)
-    _write_tensors(tensors, destination / "adapter_model.safetensors")
+    _write_json(destination / PEFT_CONFIG, config)
+    _write_tensors(tensors, destination / PEFT_WEIGHTS)
 
 
 def _tensors(meta: CheckpointMeta, specs: list[WeightSpec]) -> dict[str, Parts]:

@@ -1,5 +1,7 @@
 """Hugging Face weights onto the mesh, a tensor at a time, each host keeping only its own shards."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,9 +41,9 @@ class HfWeights:
         return name
 
 
-def load_hf_params(blueprint: Blueprint, location: str, dtype: jnp.dtype) -> Params:
+def load_hf_params(blueprint: Blueprint, location: str, dtype: jnp.dtype, names: Sequence[str] = ()) -> Params:
     weights = HfWeights(location, blueprint.config.shape)
-    specs = [blueprint.specs[name] for name in blueprint.base]
+    specs = [blueprint.specs[name] for name in names or blueprint.base]
     for spec in specs:  # Before anything slow.
         for layer in layers_of(spec):
             weights.find(spec, layer)

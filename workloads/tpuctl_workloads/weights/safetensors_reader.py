@@ -34,11 +34,15 @@ class _Tensor:
 
 
 class SafetensorsReader:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, names: list[str] | None = None) -> None:
         self._location = files.location
         with ThreadPoolExecutor(4) as pool:
-            headers = pool.map(lambda name: _read_header(files, name), files.weight_files())
+            headers = pool.map(lambda name: _read_header(files, name), names or files.weight_files())
             self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or f"{name}_blocks" in self._tensors

@@ -1,0 +1,33 @@
+"""Perplexity with weights in float32, bfloat16 and int8, by the eval task, on this project's licence and docs."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import tpuctl
+from benchmarks.generation import GPT2
+from tests.cluster.gcs import NO_METADATA_ENV
+from tests.reference.fixtures import SMOLLM2
+from tests.support import REPOSITORY
+
+FORMS = {"float32": {"dtype": "float32"}, "bfloat16": {}, "int8": {"quantization": "int8"}}
+
+
+def main():
+    os.environ.update(NO_METADATA_ENV | {"TPUCTL_SETTINGS": os.devnull})
+    with tempfile.TemporaryDirectory() as folder:
+        texts = [(REPOSITORY / name).read_text() for name in ("LICENSE", "docs/surviving.md", "docs/models.md")]
+        (data := Path(folder, "text.jsonl")).write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))
+        task = {"data": str(data), "batch_size": 2, "sequence_length": 512}
+        for model in (SMOLLM2, GPT2):
+            for name, form in FORMS.items():
+                recipe = {"model": {"weights": f"hf://{model}", **form}, "slice": "cpu-1", "eval": task}
+                run = tpuctl.launch(tpuctl.Recipe.model_validate(recipe), output=Path(folder, "runs"))
+                assert run.wait().state == "succeeded", run.why()
+                (row,) = run.results()["eval"]
+                print(f"{model}, {name}: perplexity {row['perplexity']:.3f} over {row['tokens']} tokens", flush=True)
+
+
+if __name__ == "__main__":
+    main()

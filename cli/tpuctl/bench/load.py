@@ -1,0 +1,19 @@
+"""The load that a benchmark puts on a server."""
+
+from pydantic import Field
+
+from tpuctl.spec.fields import Count, Natural, Positive, Section
+
+
+class Load(Section):
+    requests: Count | None = Field(None, description="Default: 64, or every prompt or question.")
+    concurrency: Count | None = Field(None, description="Requests under way at once. Default: 8; with `rate`, any.")
+    rate: Positive | None = Field(None, description="Requests a second, at random times.")
+    warmup: Natural = Field(4, description="Requests that come first and do not count.")
+    prompt_tokens: Count = Field(128, description="About the mean length of the made-up prompts.")
+    max_tokens: Count | None = Field(None, description="Default: 64; 16 for questions.")
+    prompts: str | None = Field(None, description="A file of prompts, as `decode.prompts_file` takes.")
+    questions: str | None = Field(None, description="A file or folder of multiple-choice questions.")
+    chat: bool | None = Field(None, description="Send texts as chats. Default: only questions, to a chat model.")
+    model: str | None = Field(None, description="Default: the server's first.")
+    seed: Natural = Field(0, description="Of the made-up prompts, the times, and the sample of questions.")

@@ -1,0 +1,41 @@
+"""Asking a live run for a trace, through its folder."""
+
+import logging
+import math
+import time
+
+from tpuctl.insight.status import status_of
+from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.store.journal import write_interval
+from tpuctl.store.records import Capture
+from tpuctl.store.run_folder import RunFolder, trace_name
+
+log = logging.getLogger(__name__)
+
+# A heartbeat is up to one interval old, and a host takes up to another to see the request. The third is to spare.
+_INTERVALS_AHEAD = 3
+
+
+def capture_trace(folder: RunFolder, steps: int) -> str:
+    """Returns the trace's name, once every host has saved its part."""
+    status, record = status_of(folder), folder.record
+    if status.has_ended:
+        raise InputError(f"{folder.name} has ended, so nothing can be captured.", "Resume it, or leave out --capture.")
+    if record.recipe.get("command"):
+        raise InputError("Your own command does not look for requests to trace.", "Call jax.profiler in it.")
+    attempt, interval = folder.last_attempt(), write_interval(folder.root)
+    beat, earlier, start = attempt.heartbeat(), attempt.capture(), 0
+    if beat and beat.first_step and beat.step >= beat.first_step:
+        pace = beat.seconds.get("training", 0) / (beat.step - beat.first_step + 1)
+        start = beat.step + 2 + math.ceil(_INTERVALS_AHEAD * interval / max(pace, 1e-4))
+    capture = Capture(number=earlier.number + 1 if earlier else 1, start=start, steps=steps)
+    attempt.request_capture(capture)
+    log.info("Capturing %d steps, %s.", steps, "once requests come" if status.phase == "serving" else "as they come")
+    name = trace_name(attempt.number, capture.start, capture.label)
+    while len(folder.traces().get(name, ())) < record.hosts:
+        if status.has_ended or status.attempts > attempt.number + 1:
+            what = "ended" if status.has_ended else "restarted"
+            raise TpuctlError(f"{folder.name} {what} before the trace was saved.", "Ask again while it works.")
+        time.sleep(interval)
+        status = status_of(folder)
+    return name

@@ -1,0 +1,143 @@
+"""The recipe's tasks that generate text, decode and serve, and the sizes of the engine behind both."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tpuctl.spec.fields import ANY_CASE, NUMERIC, Count, Natural, NonNegative, Positive, Section, Text
+from tpuctl.spec.shapes import ModelShape
+from tpuctl.spec.sharding import TPU_LANES
+from tpuctl.spec.tasks import AdapterName, Corpus, DataPath
+
+# Asks for the model with no adapter at all.
+NO_ADAPTER = "base"
+MOST_ALTERNATIVES = 20
+# A prefill scores so many of a prompt's tokens at a time.
+SCORED_AT_ONCE = 32
+# What the planner takes each of `model.adapters` to be, since it does not open them.
+ASSUMED_ADAPTER_RANK = 16
+# The names under which the compiler reports each task's two programs.
+ENGINE_STEPS = {"decode": ("prefill", "generate"), "serve": ("serve_prefill", "serve_generate")}
+_DEFAULT_LENGTH = 4096
+_PREFILL_BUCKETS = (32, 128, 512)
+# Attention reads the cache so many positions at a time: enough to keep a chip's memory busy, or to suit a CPU's cache.
+_CHIP_BLOCK, _CPU_BLOCK = 512, 64
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    Field(max_length=32),
+    BeforeValidator(_as_list, json_schema_input_type=list[str] | str),
+]
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES), NUMERIC]
+
+
+@dataclass(frozen=True)
+class EngineSize:
+    slots: int  # sequences generated at once
+    length: int  # of a slot: prompt and new tokens
+    longest_prompt: int
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """The lengths of a prefill's chunks, of which the longest prompt needs only the first few."""
+        return _PREFILL_BUCKETS[: 1 + sum(size < self.longest_prompt - 1 for size in _PREFILL_BUCKETS)]
+
+    def cache_block(self, shape: ModelShape, *, on_cpu: bool) -> int:
+        """The positions in a block of the cache."""
+        shortest = min(self._spans(shape))
+        fitting = 1 << (shortest - 1).bit_length()
+        return min(fitting, _CPU_BLOCK) if on_cpu else min(max(fitting, TPU_LANES), _CHIP_BLOCK)
+
+    def layer_blocks(self, shape: ModelShape, block: int) -> list[int]:
+        return [-(-span // block) for span in self._spans(shape)]
+
+    def _spans(self, shape: ModelShape) -> list[int]:
+        return [min(window or self.length, self.length) for window in shape.layer_windows]
+
+
+class Message(Section):
+    role: Annotated[Literal["system", "user", "assistant"], ANY_CASE] = Field(description="Who speaks.")
+    content: str = Field(description="What is said.")
+
+
+class Prompt(Section):
+    short_key = "text"
+
+    text: str | None = Field(None, description="Text to continue.")
+    messages: list[Message] = Field([], description="A chat to answer, through the chat template.")
+    adapter: AdapterName | None = Field(None, description="One of `model.adapters`, or `base` for none.")
+
+    def as_written(self) -> Any:
+        return self.text if self.text is not None else [message.model_dump() for message in self.messages]
+
+
+class Decode(Section):
+    prompts: list[Prompt] = Field([], description="Texts to continue, or `{messages: […]}` to answer.")
+    prompts_file: DataPath | None = Field(
+        None, description="In place of `prompts`: a JSON Lines file, folder or pattern of any size, local or `gs://`."
+    )
+    max_new_tokens: Count = Field(64, description="Generation ends here, or before EOS.")
+    temperature: NonNegative = Field(0, description="0 is greedy.")
+    top_k: Natural = Field(0, description="Draw from so many of the likeliest tokens; 0: from all.")
+    top_p: Annotated[Positive, Field(le=1)] = Field(1.0, description="Then from the fewest that have this probability.")
+    stop: StopStrings = Field([], description="The text ends before the first of these.")
+    logprobs: Alternatives | None = Field(
+        None, description="Keep each new token's log-probability, and those of so many alternatives."
+    )
+    batch_size: Count | None = Field(None, description="Prompts decoded at once. Default: 8, or one a chip if more.")
+    max_length: Count | None = Field(
+        None, description="Most tokens of a prompt with its answer. Default: what `prompts` need; for a file, 4096."
+    )
+
+    @property
+    def corpus(self) -> Corpus | None:
+        return Corpus(path=self.prompts_file) if self.prompts_file else None
+
+    def rows(self, chips: int) -> int:
+        rows = self.batch_size or max(8, chips)
+        return min(rows, len(self.prompts) or rows)
+
+    def engine_size(self, shape: ModelShape, chips: int, longest_prompt: int | None = None) -> EngineSize:
+        """With no tokenizer at hand, a prompt counts as a token a byte, and a few more around each message."""
+        default = shape.max_positions if self.prompts else _DEFAULT_LENGTH + self.max_new_tokens * self._is_long
+        length = min(self.max_length or default, shape.max_positions)
+        if not self.prompts:
+            return EngineSize(self.rows(chips), length, length)
+        longest = longest_prompt or max(
+            len((prompt.text or "").encode()) + 1 + sum(len(each.content.encode()) + 32 for each in prompt.messages)
+            for prompt in self.prompts
+        )
+        longest = max(min(longest, length - self.max_new_tokens), 1)
+        return EngineSize(self.rows(chips), length if self.max_length else longest + self.max_new_tokens, longest)
+
+    @property
+    def _is_long(self) -> bool:
+        """The default length would leave little room for a prompt."""
+        return self.max_new_tokens > _DEFAULT_LENGTH // 2
+
+
+class Serve(Section):
+    name: Text | None = Field(None, description="The model's name in the API. Default: the recipe's.")
+    port: Annotated[Natural, Field(le=65535)] = Field(8000, description="On this machine, 0 takes any free one.")
+    batch_size: Count | None = Field(None, description="Answers generated at once. Default: 8, or one a chip if more.")
+    max_length: Count | None = Field(
+        None, description="Most tokens of a prompt with its answer. Default: 4096, or the model's positions if fewer."
+    )
+    queue: Natural = Field(256, description="Answers that may wait for a place in the batch. More get status 429.")
+    max_body_bytes: Count = Field(4 * 2**20, description="A larger request gets status 413.")
+    stop: StopStrings = Field([], description="Every chat answer ends before the first of these.")
+    api_key: Text | None = Field(None, description="The name of an entry of `secrets`, whose value clients must send.")
+    chat_page: bool = Field(True, description="Serve a chat page at `/chat`.")
+
+    def rows(self, chips: int) -> int:
+        return self.batch_size or max(8, chips)
+
+    def engine_size(self, shape: ModelShape, chips: int) -> EngineSize:
+        length = min(self.max_length or _DEFAULT_LENGTH, shape.max_positions)
+        return EngineSize(self.rows(chips), length, length)
