@@ -62,7 +62,7 @@ def ours(model, clients, load, scratch):
 
 
 def keras_python():
-    pins = ["keras-hub==0.32.0", "keras==3.16.0", f"jax=={version('jax')}", "safetensors", "huggingface_hub"]
+    pins = ["keras-hub==0.32.0", "keras<3.16", f"jax=={version('jax')}", "safetensors", "huggingface_hub"]
 
     def install(folder):
         uv = [sys.executable, "-m", "uv", "-q"]

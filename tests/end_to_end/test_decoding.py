@@ -2,11 +2,13 @@
 
 import json
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 import tpuctl
 from tests.cluster.fixtures import wait_for
-from tests.support import SMALL_MODEL, write_jsonl
+from tests.support import REPOSITORY, SMALL_MODEL, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -69,3 +71,11 @@ def test_adapters_from_a_run_and_in_pefts_format_give_the_text_of_their_training
     other = cli.recipe(model=SMALL_MODEL | {"adapters": {"own": "run:tuned", "none": "."}}, slice="cpu-1", serve={})
     refusal = cli("validate", other, status=2).stderr
     assert "is for a model with family gpt3" in refusal and "There is no LoRA adapter" in refusal
+
+
+def test_the_notebook_runs_on_emulated_devices(tmp_path):
+    notebook = nbformat.read(REPOSITORY / "notebooks/decoding-on-eight-chips.ipynb", 4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert printed.count("tokens/s") == 3 and "16 of 16 texts are the same" in printed
+    assert printed.count("fits: True") == 3 and printed.count("fits: False") == 1

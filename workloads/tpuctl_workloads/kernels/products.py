@@ -25,11 +25,14 @@ def project_few(layout: Layout, x: Array, kernel: Array, resting: P, *, is_turne
     return placed(turned_product(layout, x, kernel) if is_turned else x @ kernel, resting[1])
 
 
-def turned_product(layout: Layout, x: Array, kernel: Array, dtype: Any = None) -> Array:
+def turned_product(layout: Layout, x: Array, kernel: Array, *, gives_logits: bool = False) -> Array:
     """`kernel` is [outputs, inputs]. With few tokens a CPU is several times as fast if the kernel comes first."""
+    dtype = jnp.float32 if gives_logits else None
     if not layout.is_on_cpus:
         return jnp.einsum("...i,oi->...o", x, kernel, preferred_element_type=dtype)
-    product = jnp.matmul(kernel, x.reshape(-1, x.shape[-1]).T, preferred_element_type=dtype)
+    # Given several tokens the compiler turns it back, which pays only where the result is as large as the logits are.
+    held = (lambda array: array) if gives_logits else jax.lax.optimization_barrier
+    product = held(jnp.matmul(kernel, held(x.reshape(-1, x.shape[-1]).T), preferred_element_type=dtype))
     return product.T.reshape(*x.shape[:-1], -1)
 
 

@@ -129,7 +129,7 @@ def logits_of_few(layout: Layout, shape: ModelShape, hidden: Array, table: Array
     """For generation: the tokens go to the table's shards."""
     vocab, width = layout.spec(("vocab", "embed"), table.shape)
     hidden = jax.lax.with_sharding_constraint(hidden, NamedSharding(layout.mesh, P("data", None, width)))
-    logits = _capped(shape, turned_product(layout, hidden, table.astype(hidden.dtype), jnp.float32), 0)
+    logits = _capped(shape, turned_product(layout, hidden, table.astype(hidden.dtype), gives_logits=True), 0)
     return jax.lax.with_sharding_constraint(logits, NamedSharding(layout.mesh, P("data", None, vocab)))
 
 
