@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 TWO_AT_A_TIME := -n 2 --dist loadgroup
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving chaos
+.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -58,6 +58,9 @@ benchmark-maxtext: install
 benchmark-serving: install
 	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.int8_perplexity
+
+benchmark-profiles: install
+	$(BIN)/python -m benchmarks.profiles
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos

@@ -1,4 +1,4 @@
-"""Generation in float32 beside Transformers and KerasHub, one after the other on the same cores.
+"""`python -m benchmarks.generation [MODEL]`: float32 beside Transformers and KerasHub, in turn on the same cores.
 
 Ours is a real server, timed through HTTP. The peers are called in their own processes. Nobody's compiling counts.
 """
@@ -76,6 +76,8 @@ def main():
     os.environ.update(NO_METADATA_ENV | {"KERAS_BACKEND": "jax", "TPUCTL_SETTINGS": os.devnull})
     pythons = {"transformers": reference_python(), "keras_hub": keras_python()}
     for model, peers in ((SMOLLM2, ["transformers"]), (GPT2, list(pythons))):
+        if sys.argv[1:] and model not in sys.argv:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "loads.json")).write_text(json.dumps(loads()))
             seconds = {"tpuctl": [ours(model, *load, Path(folder)) for load in loads()]}

@@ -47,8 +47,8 @@ def main(peer, name, file):
     for size, requests in json.loads(Path(file).read_text()):
         batches = list(itertools.batched(requests, size))
         # KerasHub compiles for each shape, which is left out of its time.
-        for batch in batches if peer == "keras_hub" and size > 1 else [requests[:1]]:
-            generate(batch)
+        for batch in batches if peer == "keras_hub" else [requests[:1]]:
+            generate([([1] * (max(len(prompt) + new for prompt, new in batch) - 2), 2)] * len(batch))
         started = time.perf_counter()
         for batch in batches:
             generate(batch)

@@ -1,79 +1,146 @@
-"""No trace from a real TPU is at hand. This one is built to xprof's schema, and read by xprof's own converter."""
+"""Built traces, read by our reader and xprof's own converter. test_profiling has real ones."""
 
+import numpy as np
 import pytest
-from jax.profiler import ProfileData
+from hypothesis import given
+from hypothesis import strategies as st
 
+from tests.insight.traces import chip, host, plane
 from tests.store.runs import new_run
-from tpuctl.insight.profile import summarise_profile
+from tpuctl.insight.profiling import spans, summarising
+from tpuctl.insight.profiling.sources import summarise_profile
 from tpuctl.spec.errors import TpuctlError
 from tpuctl.store.places import place
-from tpuctl.store.run_folder import STEP_SPAN
+from tpuctl.store.run_folder import INPUT_SPAN
 
-MS = 10**9  # picoseconds
-
-
-def event(kind, start, length):
-    return f"events {{ metadata_id: {kind} offset_ps: {start * MS} duration_ps: {length * MS} }}"
+ON_A_TPU = ["model=gemma3-1b", "slice=v5e-4", "train.remat=full"]
 
 
-def op(number, name, source):
-    stats = (
-        f"stats {{ metadata_id: 1 uint64_value: 1 }} stats {{ metadata_id: 2 uint64_value: {number} }} "
-        f'stats {{ metadata_id: 3 str_value: "{source}" }}'
-    )
-    names = f'name: "%{name} = f32[] op()" display_name: "{name}"'
-    return f"event_metadata {{ key: {number} value {{ id: {number} {names} {stats} }} }}"
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def tpu_plane(index):
-    # In each of two steps, a loop of 8 ms holds a fusion of 6 ms.
-    events = " ".join(event(1, start, 8) + event(2, start + 1, 6) for start in (0, 10))
-    names = enumerate(("program_id", "symbol_id", "tf_op"), 1)
-    stats = " ".join(f'stat_metadata {{ key: {key} value {{ id: {key} name: "{name}" }} }}' for key, name in names)
-    ops = op(1, "while.1", "jit(train_step)/while:") + op(2, "fusion.7", "jit(train_step)/mlp/dot_general:")
-    return (
-        f'planes {{ id: {index} name: "/device:TPU:{index}" lines {{ id: 1 name: "XLA Ops" {events} }} {ops} {stats} }}'
-    )
+def traced_run(tmp_path, *traces, hosts=None):
+    folder = new_run(place(tmp_path), changes=ON_A_TPU, hosts=hosts or len(traces))
+    writer = folder.result_writer("train", 0)
+    for step in range(1, 12):
+        writer.add(step=step, seconds=0.01, mfu=0.4, memory_bytes=step * 10**9)
+    writer.flush()
+    for index, trace in enumerate(traces):
+        (tmp_path / "trace").write_bytes(trace)
+        folder.add_trace(0, 5, index, tmp_path / "trace")
+    return folder
 
 
-HOST_PLANE = (
-    f'planes {{ id: 9 name: "/host:CPU" lines {{ id: 1 name: "python" {event(1, 0, 9)} {event(1, 9, 11)} }} '
-    f'event_metadata {{ key: 1 value {{ id: 1 name: "{STEP_SPAN}" }} }} }}'
-)
+def summary_of(tmp_path, *traces, hosts=None):
+    return summarise_profile(traced_run(tmp_path, *traces, hosts=hosts), tmp_path / "fetched")
 
 
-def summary_of(tmp_path, content, hosts=1):
-    folder = new_run(place(tmp_path), hosts=hosts)
-    (tmp_path / "trace").write_bytes(
-        content if isinstance(content, bytes) else ProfileData.text_proto_to_serialized_xspace(content)
-    )
-    folder.add_trace(0, 5, 0, tmp_path / "trace")
-    return summarise_profile(folder, tmp_path / "fetched")
+def kinds(summary):
+    return [finding.kind for finding in summary.findings]
 
 
-def test_a_tpu_trace_gives_each_ops_own_time_for_one_step_on_one_chip(tmp_path, capfd):
-    summary = summary_of(tmp_path, tpu_plane(0) + tpu_plane(1) + HOST_PLANE)
-    assert (summary.steps, summary.step_seconds, summary.warnings) == (2, pytest.approx(0.010), [])
-    assert {op.name: op.seconds for op in summary.top_ops} == pytest.approx({"fusion.7": 0.006, "while.1": 0.002})
+def test_a_tpu_trace_gives_where_one_step_goes_on_one_chip(tmp_path, capfd):
+    work = {"computing": 7.5, "communicating": 1}
+    summary = summary_of(tmp_path, chip(0, **work) + chip(1, **work) + host(main=[(INPUT_SPAN, 8, 1.8)]))
+    assert (summary.steps, summary.step_seconds, summary.warnings) == (4, pytest.approx(0.010), [])
+    expected = {"computation": 7.5, "collectives": 1, "input": 0.075, "compiling": 0, "idle": 1.425}
+    assert {part: 1000 * seconds for part, seconds in summary.breakdown.items()} == pytest.approx(expected)
+    ops = {"fusion.7": 0.0075, "while.1": 0.001, "all-gather-done.2": 0.001}
+    assert {op.name: op.seconds for op in summary.top_ops} == pytest.approx(ops)
+    assert summary.layers == pytest.approx({"mlp": 0.0075, "other": 0.001, "mlp, backward": 0.001})
     assert "mlp/dot_general" in summary.top_ops[0].source
-    assert capfd.readouterr().err == ""
+    assert (summary.mfu, summary.memory_bytes) == (pytest.approx(0.4), 8 * 10**9) and 0 < summary.planned_mfu < 1
+    assert kinds(summary) == [] and capfd.readouterr().err == ""
 
 
-def test_an_empty_or_partial_profile_is_named_and_not_shown_as_zeros(tmp_path):
-    summary = summary_of(tmp_path, 'planes { name: "/host:CPU" }', hosts=2)
-    assert (summary.step_seconds, summary.top_ops) == (None, [])
-    assert [warning[:20] for warning in summary.warnings] == [
-        "The trace holds no w",
-        "The trace holds no o",
-        "Only 1 of 2 hosts sa",
-    ]
+@pytest.mark.parametrize(
+    ("trace", "kind", "fix"),
+    [
+        (chip(0, computing=4, communicating=4.5) + host(), "collectives", "--set train.batch_size=16"),
+        (chip(0, computing=2) + host(), "idle", "--set train.batch_size=16"),
+        (chip(0, computing=5, recomputing=3) + host(), "recomputation", "--set train.remat=projections"),
+        (chip(0, computing=2) + host(main=[(INPUT_SPAN, 10 * n, 10) for n in range(4)]), "slow_input", "synthetic"),
+        (chip(0, computing=2) + host(main=[("backend_compile", 4, 6)]), "compilation", "profile.start"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_first_finding_comes_with_a_change(tmp_path, trace, kind, fix):
+    summary = summary_of(tmp_path, trace)
+    assert kinds(summary)[0] == kind and fix in summary.findings[0].fix
 
 
-def test_a_damaged_trace_is_refused(tmp_path):
-    with pytest.raises(TpuctlError, match="cannot read"):
-        summary_of(tmp_path, b"\x0a\xff\xff not a trace")
+def test_the_host_that_the_others_wait_for_is_named_unless_its_input_is_the_cause(tmp_path):
+    waiting = chip(0, computing=2, communicating=7) + host()
+    slow = summary_of(tmp_path / "a", waiting, chip(0, computing=8) + host(), waiting)
+    assert (kinds(slow), slow.slowest_host) == (["slow_host"], "host-001")
+    starved = chip(0, computing=2) + host(main=[(INPUT_SPAN, 10 * n, 10) for n in range(4)])
+    assert kinds(summary_of(tmp_path / "b", waiting, starved)) == ["slow_input"]
+
+
+@pytest.mark.parametrize(
+    ("trace", "says"),
+    [
+        (b"", "is empty"),
+        (plane("/host:CPU", {}), "is empty"),
+        (host(), "host-only: the devices' tracer gave nothing"),
+        (plane("/device:TPU:0", {"XLA Ops": []}) + host(), "host-only: it ended before"),
+    ],
+    ids=range(4),
+)
+def test_an_empty_or_host_only_trace_is_named_and_not_shown_as_zeros(cli, trace, says):
+    traced_run(cli.folder / "runs", trace, hosts=2)
+    summary = cli.json("profile", "run", status=1)
+    assert (summary["step_seconds"], summary["breakdown"], summary["top_ops"]) == (None, None, [])
+    assert says in summary["warnings"][0] and "Only 1 of 2 hosts" in summary["warnings"][1]
+
+
+def test_steps_after_the_devices_buffer_filled_do_not_count_as_idle(tmp_path):
+    summary = summary_of(tmp_path, chip(0, steps=3) + host(steps=8))
+    assert "cut off" in summary.warnings[0] and summary.steps == 2
+    assert summary.breakdown["computation"] == pytest.approx(0.006)
+
+
+def test_a_file_that_is_cut_off_is_named(tmp_path):
+    whole = chip(0) + host()
+    with pytest.raises(TpuctlError, match=r"cannot read .* cut off"):
+        summary_of(tmp_path / "a", whole[:-9])
+    summary = summary_of(tmp_path / "b", whole[:-9], whole)
+    assert summary.steps == 4 and "host-000.xplane.pb: it is cut off" in summary.warnings[0]
+
+
+def test_another_programs_folder_or_file_is_read_and_left_as_it_was(cli):
+    folder = cli.folder / "tensorboard/plugins/profile/2026_01_02"
+    folder.mkdir(parents=True)
+    steps = [(str(n), 10 * n, 10) for n in range(4)]
+    (folder / "t1v-w-0.xplane.pb").write_bytes(chip(0, Steps=steps) + host(steps=2, span="train"))
+    for path in ("tensorboard", folder / "t1v-w-0.xplane.pb"):
+        summary = cli.json("profile", path)
+        assert (summary["steps"], summary["top_ops"][0]["layer"], list(summary["hosts"])) == (4, "mlp", ["t1v-w-0"])
+    assert len(list(folder.iterdir())) == 1
+    assert "has no *.xplane.pb" in cli("profile", "./nothing", status=2).stderr
+
+
+def test_a_summary_is_kept_until_the_trace_changes(tmp_path, monkeypatch):
+    folder = traced_run(tmp_path, chip(0) + host())
+    first = summarise_profile(folder, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(summarising, "summarise", None)
+        assert summarise_profile(folder, None) == first
+    (tmp_path / "trace").write_bytes(chip(0, 2) + host(2))
+    folder.add_trace(0, 5, 0, tmp_path / "trace")
+    assert summarise_profile(folder, None).steps == 2
 
 
 def test_a_run_without_a_trace_says_why(tmp_path):
     with pytest.raises(TpuctlError, match="has not come past step 7"):
         summarise_profile(new_run(place(tmp_path)), None)
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9))))
+def test_overlapping_spans_count_each_moment_once(pairs):
+    moments = {moment for start, length in pairs for moment in range(start, start + length)}
+    union = spans.union(np.array([[start, start + length]], float) for start, length in pairs)
+    expected = [sum(low <= moment < low + 10 for moment in moments) for low in (5, 15)]
+    assert spans.covered(union, np.array([5, 15, 25])).tolist() == expected

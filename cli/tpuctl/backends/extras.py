@@ -7,7 +7,7 @@ from tpuctl.spec.errors import TpuctlError
 _MODULES = {
     "workload": ("jax", "flax", "grain", "tokenizers"),
     "tpu": ("libtpu",),
-    "profile": ("xprof",),
+    "profile": ("xprof", "matplotlib"),
     "serve": ("fastapi", "uvicorn", "gradio", "prometheus_client"),
 }
 

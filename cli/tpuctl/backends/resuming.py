@@ -51,6 +51,7 @@ def resume_run(
         "resume": before.resume + 1,
         "resumed": now(),
         "first_attempt": attempts,
+        "sweep": before.sweep,
     }
     same_hardware = {} if _changes_hardware(changes) else {k: v for k, v in before.requested.items() if k != "remat"}
     place["requested"] = left_open_in(recipe) | same_hardware

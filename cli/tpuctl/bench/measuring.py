@@ -1,13 +1,16 @@
 """A benchmark: the requests, a warm-up, and the load at a rate or a concurrency."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -43,18 +46,32 @@ def measure(
     """After the measurement the load goes on for as long as `under_load` takes, which gives the name of a trace."""
     sources = _sources(load)
     # In a thread of its own, since a notebook's already has an event loop.
-    with ThreadPoolExecutor(2) as pool:
-        start: Callable[[], Future[str]] | None = under_load and (lambda: pool.submit(under_load))
-        runner = asyncio.new_event_loop()
-        task = runner.create_task(_measure(url, load, sources, api_key, start))
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(_measure(url, load, sources, api_key, under_load))
+        result = _in_background(partial(loop.run_until_complete, task))
         try:
-            return pool.submit(runner.run_until_complete, task).result()
+            return result.result()
         finally:
-            runner.call_soon_threadsafe(task.cancel)
+            loop.call_soon_threadsafe(task.cancel)
+            result.exception()
+
+
+def _in_background[T](work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
 
 
 async def _measure(
-    url: str, load: Load, sources: list[Any], api_key: str | None, start: Callable[[], Future[str]] | None
+    url: str, load: Load, sources: list[Any], api_key: str | None, under_load: Callable[[], str] | None
 ) -> tuple[Bench, list[dict[str, Any]]]:
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT, "read_bufsize": _LONGEST_LINE}
@@ -69,8 +86,8 @@ async def _measure(
         responses = await _send_all(client, items, load)
         bench = figures_of(client.url, model["id"], load, responses, time.perf_counter() - started)
         _check_some_worked(responses, "")
-        if start:
-            trace = start()
+        if under_load:
+            trace = _in_background(under_load)
             await _send_all(client, itertools.takewhile(lambda _: not trace.done(), itertools.cycle(items)), load)
             bench.trace = trace.result()
     return bench, [response.model_dump(exclude_none=True) for response in responses]

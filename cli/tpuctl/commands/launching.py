@@ -9,13 +9,18 @@ import click
 
 from tpuctl.backends.launching import launch_problems, start_run
 from tpuctl.commands import options
+from tpuctl.commands.comparing import table_sections
 from tpuctl.commands.following import explanation, follow, reference
 from tpuctl.commands.printing import print_facts, print_json, visible
 from tpuctl.commands.reading import print_results
+from tpuctl.commands.sections import print_sections
+from tpuctl.insight.comparing.measures import Measures
+from tpuctl.insight.comparing.table import table_of
 from tpuctl.insight.rehearsal import rehearsal_problems, rehearse
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status
-from tpuctl.spec.errors import InputError
+from tpuctl.insight.sweeps import Sweep
+from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.loading import load
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.settings import Settings, load_settings
@@ -34,6 +39,8 @@ _force_option = click.option("--force", is_flag=True, help="Start it even if the
 @click.option("--on", type=_BACKENDS, help="Default: by the slice.")
 @_detach_option
 @click.option("--rehearse", "rehearses", is_flag=True, help="Try it here first, with a shrunk model; launch nothing.")
+@click.option("--sweep", "axes", multiple=True, metavar="KEY=A,B", help="A run for each value. Repeat it for a grid.")
+@click.option("--parallel", type=click.IntRange(min=1), help="A sweep's runs at once. Default: 1 here, 4 on a cluster.")
 @_force_option
 @options.json_option
 def launch(
@@ -42,6 +49,8 @@ def launch(
     name: str | None,
     detach: bool,
     rehearses: bool,
+    axes: tuple[str, ...],
+    parallel: int | None,
     force: bool,
     as_json: bool,
     **flags: str | None,
@@ -51,16 +60,39 @@ def launch(
     Ctrl-C detaches; the run goes on.
     """
     settings = load_settings(**flags)
+    if parallel and not axes:
+        raise InputError("--parallel limits a sweep.", "Add --sweep, or leave it out.")
     if rehearses:
-        if detach or name or flags["on"]:
+        if detach or name or flags["on"] or axes:
             raise InputError(
-                "A rehearsal runs here, to its end, and keeps no run.", "Leave out --detach, --name and --on."
+                "A rehearsal runs here, to its end, and keeps no run.", "Leave out --detach, --name, --on and --sweep."
             )
         _rehearse(load(source, changes, partial(rehearsal_problems, settings)), settings, force, as_json)
+    if axes:
+        _sweep(Sweep(source, changes, axes, name, settings, force), parallel, detach, as_json)
     recipe = load(source, changes, partial(launch_problems, settings))
     run = Run(start_run(recipe, name, settings, files_checked=True, force=force))
     click.echo(f"Started {run.name} in {run.url}", err=True)
     _see_through(run, detach, as_json)
+
+
+def _sweep(sweep: Sweep, parallel: int | None, detach: bool, as_json: bool) -> NoReturn:
+    count, at_once = len(sweep.folders), parallel or sweep.usual_limit
+    if (detach and at_once < count) or (sweep.serves and not detach):
+        why = "Only this command starts a sweep's later runs" if detach else "Servers never end"
+        raise InputError(f"{why}.", f"To start all at once and return: --detach --parallel {count}")
+    click.echo(f"The sweep {sweep.name} has {count} runs, {min(at_once, count)} at a time.", err=True)
+    try:
+        sweep.run(at_once, waits=not detach)
+    except (KeyboardInterrupt, TpuctlError):
+        click.echo(f"\nThe runs under way go on. For the rest, repeat the command with --name {sweep.name}", err=True)
+        raise
+    table = table_of(list(map(Measures, sweep.folders)))
+    if as_json:
+        print_json({"sweep": sweep.name} | table.model_dump(mode="json"))
+    else:
+        click.echo(sweep.name) if detach else print_sections(table_sections(table))
+    sys.exit(0 if detach or all(row.state == "succeeded" for row in table.runs) else 1)
 
 
 def _rehearse(recipe: Recipe, settings: Settings, force: bool, as_json: bool) -> NoReturn:

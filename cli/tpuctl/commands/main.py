@@ -21,8 +21,14 @@ _SECTIONS = {
         "resume": "launching",
         **dict.fromkeys(("connect", "bench"), "serving"),
     },
-    "After a run": dict.fromkeys(("results", "checkpoints", "profile", "collect", "export"), "reading")
-    | {"delete": "ending"},
+    "After a run": {
+        **dict.fromkeys(("results", "checkpoints"), "reading"),
+        "profile": "profiling",
+        "compare": "comparing",
+        "report": "reporting",
+        **dict.fromkeys(("collect", "export"), "reading"),
+        "delete": "ending",
+    },
     "What is built in": dict.fromkeys(("recipes", "models", "slices", "schema"), "catalogue"),
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

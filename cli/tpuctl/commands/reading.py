@@ -1,7 +1,8 @@
-"""results, checkpoints, profile, collect, export"""
+"""results, checkpoints, collect, export"""
 
 import json
-import shlex
+import shutil
+import sys
 from typing import Any
 
 import click
@@ -10,10 +11,12 @@ from tpuctl.bench.figures import Bench
 from tpuctl.commands.options import json_option, run_argument
 from tpuctl.commands.printing import duration, number, print_json, print_table, size, visible
 from tpuctl.commands.serving import print_bench
+from tpuctl.insight.curves import thinned
 from tpuctl.insight.run import Run
 from tpuctl.store.collect import PARTS
 
 _ROWS_SHOWN, _TEXTS_SHOWN, _LONGEST_PROMPT_SHOWN = 10, 20, 400
+_WIDEST_CURVE, _CURVE_HEIGHT = 90, 14
 
 
 @click.command()
@@ -36,6 +39,7 @@ def print_results(run: Run) -> None:
     if not any(results.values()):
         click.echo("The run has no results.", err=True)
     if rows := _spread(results["train"]):
+        _print_loss_curve(results["train"])
         formats = {
             "loss": ".4f",
             "gradient_norm": ".3f",
@@ -75,6 +79,22 @@ def print_results(run: Run) -> None:
         print_bench(Bench.model_validate(figures))
 
 
+def _print_loss_curve(rows: list[dict[str, Any]]) -> None:
+    width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
+    steps, losses = thinned(rows, "loss", width)
+    if len(steps) < 2 or "utf" not in (sys.stdout.encoding or "").lower():
+        return
+    import plotext
+
+    figure, ticks = plotext.figure, [row["step"] for row in _spread(rows)[::2]]
+    figure.clear()
+    figure.plot_size(width, _CURVE_HEIGHT)
+    figure.title("loss")
+    figure.ruler("x").ticks(ticks, list(map(str, ticks)))
+    figure.draw(figure.signal(steps, losses, marker="braille").lines())
+    click.echo(figure.build().string(colorless=True))
+
+
 def _shortened(prompt: str) -> str:
     return prompt if len(prompt) <= _LONGEST_PROMPT_SHOWN else f"…{prompt[-_LONGEST_PROMPT_SHOWN:]}"
 
@@ -98,26 +118,6 @@ def checkpoints(run: Run, as_json: bool) -> None:
     else:
         cells = ([r["step"], "complete" if r["complete"] else "unfinished", size(r["bytes"]), r["path"]] for r in rows)
         print_table(["step", "state", "size", "path"], cells)
-
-
-@click.command()
-@run_argument
-@click.option("--to", "destination", type=click.Path(file_okay=False), help="Where the traces go. Default: a cache.")
-@json_option
-def profile(run: Run, destination: str | None, as_json: bool) -> None:
-    """Fetch a run's traces, and show the step time and the top ops."""
-    summary = run.profile(destination)
-    if as_json:
-        print_json(summary.model_dump())
-        return
-    for warning in summary.warnings:
-        click.echo(f"Warning: {warning}", err=True)
-    if summary.step_seconds:
-        click.echo(f"{duration(summary.step_seconds)} a step, over {summary.steps} traced steps.\n")
-    if summary.top_ops:
-        rows = ([duration(op.seconds), f"{op.share:.1%}", f"{op.name}  {op.source or ''}"] for op in summary.top_ops)
-        print_table(["a step", "share", "op"], rows)
-    click.echo(f"\nTo see the whole trace: xprof --logdir {shlex.quote(summary.logdir)}")
 
 
 @click.command()

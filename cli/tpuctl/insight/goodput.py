@@ -7,7 +7,10 @@ from pydantic import BaseModel
 
 from tpuctl.store.records import Heartbeat
 
-_PARTS = {"loading": "starting", "finished": "saving", "profiling": "saving"}
+_PARTS = {"loading": "starting", "finished": "saving", "profiling": "saving", "draining": "serving"}
+
+
+TIMELINE_PARTS = ("training", "compiling", "saving", "evaluating", "decoding", "serving", "starting", "stalled")
 
 
 class Goodput(BaseModel):
@@ -46,3 +49,18 @@ def goodput_of(
     always = dict.fromkeys(("training", "queued", "starting", "compiling", "saving", "redoing"), 0.0)
     rounded = always | {part: round(spent, 2) for part, spent in parts.items() if spent >= 0.005}
     return Goodput(fraction=round(parts["training"] / max(sum(parts.values()), 1e-9), 4), seconds=rounded)
+
+
+def timeline_of(beats: dict[int, Heartbeat | None], launched: datetime) -> dict[int, tuple[float, dict[str, float]]]:
+    """For each attempt, in minutes: its start after the launch, and its phases in the order of their first times."""
+    timeline = {}
+    for number, beat in beats.items():
+        if beat and beat.started:
+            unmarked = max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
+            last = "stalled" if beat.phase == "training" else beat.phase
+            parts: defaultdict[str, float] = defaultdict(float)
+            for phase, seconds in [*beat.seconds.items(), (last, unmarked)]:
+                part = _PARTS.get(phase, phase)
+                parts[part if part in TIMELINE_PARTS else TIMELINE_PARTS[0]] += seconds / 60
+            timeline[number] = (max((beat.started - launched).total_seconds(), 0) / 60, dict(parts))
+    return timeline

@@ -17,10 +17,12 @@ from tpuctl.backends.protocol import Unreachable, backend_named
 from tpuctl.backends.resuming import resume_run
 from tpuctl.bench.figures import Bench
 from tpuctl.bench.load import Load
-from tpuctl.insight.capturing import capture_trace
+from tpuctl.insight.comparing.pair import Comparison, compare_pair
 from tpuctl.insight.diagnosis import Diagnosis, diagnose
 from tpuctl.insight.log_follower import LogFollower, keep_backend_logs
-from tpuctl.insight.profile import ProfileSummary, summarise_profile
+from tpuctl.insight.profiling.capturing import capture_trace
+from tpuctl.insight.profiling.sources import summarise_profile
+from tpuctl.insight.profiling.summary import ProfileSummary
 from tpuctl.insight.status import SILENCE, Status, status_of
 from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError
@@ -32,8 +34,6 @@ from tpuctl.store.records import Ending
 from tpuctl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_SERVING_STEPS_TRACED = 20
 
 
 def patiently[T](read: Callable[[], T], deadline: float = math.inf) -> T:
@@ -188,14 +188,15 @@ class Run:
                 return backend.reaching(self._folder, int(status.endpoint.rpartition(":")[2]), port)
             if not number and not status.has_ended:
                 log.info("Waiting for %s to serve; it is %s.", self.name, status.phase or status.state)
-        raise TpuctlError(f"{self.name} does not serve: its state is {status.state}.", f"tpuctl resume {self.name}")
+        message = f"{self.name} does not serve: its state is {status.state}. {status.reason or ''}".strip()
+        raise TpuctlError(message, status.fix or f"To start it again: tpuctl resume {self.name}")
 
     def bench(self, load: Load | None = None, *, save: bool = False, profile: bool = False) -> Bench:
         """Loads the run's server. With `profile`, a trace is captured under the same load, after the measurement."""
         from tpuctl.bench.measuring import measure
 
         with self.connect() as url:
-            capture = partial(capture_trace, self._folder, _SERVING_STEPS_TRACED) if profile else None
+            capture = self.capture if profile else None
             bench, responses = measure(url, load or Load(), self._api_key(), capture)
         bench.target = self.name
         if save:
@@ -224,9 +225,26 @@ class Run:
         self.status()  # Records the end, if it has come, so that the copy has it.
         return collect(self._folder, destination, only or PARTS, on_progress)
 
-    def profile(self, destination: str | Path | None = None) -> ProfileSummary:
-        """Fetches the traces into `destination`, by default a cache, and sums up the newest."""
-        return summarise_profile(self._folder, Path(destination) if destination else None)
+    def profile(self, destination: str | Path | None = None, *, trace: str | None = None) -> ProfileSummary:
+        """Fetches the traces into `destination`, by default a cache, and sums up the newest or the one named."""
+        return summarise_profile(self._folder, Path(destination) if destination else None, trace)
+
+    def capture(self, steps: int | None = None) -> str:
+        """Traces the live run's next steps on all hosts, and returns the trace's name. A server waits for requests."""
+        return capture_trace(self._folder, steps)
+
+    def compare(
+        self,
+        after: "Run",
+        *,
+        max_loss_delta: float | None = None,
+        max_slowdown: float | None = None,
+        logs: bool = False,
+    ) -> Comparison:
+        """What changed from this run to that one. With a limit, `passed` says whether it holds."""
+        return compare_pair(
+            self._folder, after._folder, max_loss_delta=max_loss_delta, max_slowdown=max_slowdown, logs=logs
+        )
 
     def export(
         self, destination: str | Path, *, step: int | None = None, dtype: str = "float32", adapter: bool = False

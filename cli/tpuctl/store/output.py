@@ -1,6 +1,7 @@
 """The folder that holds the runs, and the ways to name one of them."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuctl.spec.errors import InputError, listed, suggest
@@ -73,6 +74,16 @@ class Output:
         if not matches:
             raise self._no_such_run(reference)
         return matches[0]
+
+    def find_all(self, references: Sequence[str]) -> list[RunFolder]:
+        """A sweep's name stands for its runs."""
+        return [run for reference in references for run in self.sweep(reference) or [self.find(reference)]]
+
+    def sweep(self, name: str) -> list[RunFolder]:
+        if "/" in name or (name and self[name].exists()):
+            return []
+        runs = filter(None, (self._readable(each) for each in self.names() if each.rpartition("-")[0] == name))
+        return [run for run in runs if run.record.sweep and run.record.sweep.name == name]
 
     def checkpoint(self, reference: str) -> Checkpoint:
         """`run:NAME[@STEP]`: the run of that name, else the newest of the recipe of that name."""

@@ -36,6 +36,13 @@ class Record(BaseModel):
             raise InputError(f"{file} is missing or damaged.", "Restore it from a copy of the run.") from None
 
 
+class SweepPlace(Record):
+    name: str
+    index: int  # from 1
+    count: int
+    settings: dict[str, str]
+
+
 class RunRecord(Record):
     """run.json: written once, at launch. Each resume writes another."""
 
@@ -55,6 +62,7 @@ class RunRecord(Record):
     resume: int = 0
     resumed: datetime | None = None
     first_attempt: int = 0
+    sweep: SweepPlace | None = None
 
     @property
     def launched(self) -> datetime:

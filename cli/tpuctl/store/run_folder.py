@@ -17,8 +17,9 @@ from tpuctl.store.summaries import SHARED_FOLDER, Summaries
 
 RUN_FILE = "run.json"
 _FIGURES = "figures.json"
-# The name of the event that spans each training step in a trace.
-STEP_SPAN = "tpuctl_step"
+# The events in a trace that span each step, and each wait for a batch.
+STEP_SPAN, INPUT_SPAN = "tpuctl_step", "tpuctl_input"
+TRACE_ENDING = ".xplane.pb"
 
 type Task = Literal["train", "eval", "decode", "decoding"]
 
@@ -33,6 +34,11 @@ _ORDER: dict[Task, str] = {"train": "step", "eval": "step", "decode": "index", "
 
 def trace_name(attempt: int, first_step: int, label: str = "") -> str:
     return f"attempt-{attempt:03}-step-{first_step:08}{label}"
+
+
+def _age(trace: str) -> str:
+    """Generation comes after an attempt's training, and has no step."""
+    return trace.replace("-step-00000000", "-step-~")
 
 
 class ResultWriter(JournalWriter):
@@ -215,12 +221,12 @@ class RunFolder:
 
     def add_trace(self, attempt: int, first_step: int, host: int, source: Path, label: str = "") -> None:
         session = trace_name(attempt, first_step, label)
-        (self.profiles / f"plugins/profile/{session}/host-{host:03}.xplane.pb").upload(source)
+        (self.profiles / f"plugins/profile/{session}/host-{host:03}{TRACE_ENDING}").upload(source)
 
     def traces(self) -> dict[str, dict[str, int]]:
         """For each session, oldest first, its files below `profiles` and their sizes."""
         sessions: dict[str, dict[str, int]] = {}
         for name, size in self.profiles.files().items():
-            if name.endswith(".xplane.pb"):
+            if name.endswith(TRACE_ENDING):
                 sessions.setdefault(Path(name).parent.name, {})[name] = size
-        return sessions
+        return dict(sorted(sessions.items(), key=lambda session: _age(session[0])))

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 
 from tpuctl.store.records import Capture
-from tpuctl.store.run_folder import STEP_SPAN
+from tpuctl.store.run_folder import INPUT_SPAN, STEP_SPAN
 from tpuctl_workloads.runtime.job import Job
 
 log = logging.getLogger(__name__)
@@ -20,28 +20,31 @@ def step_span(step: int) -> Any:
     return jax.profiler.TraceAnnotation(STEP_SPAN, step=step)
 
 
+def input_span() -> Any:
+    return jax.profiler.TraceAnnotation(INPUT_SPAN)
+
+
 class Tracer:
     """One trace at a time, of this host."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._session: Any = None
-        self._captured = 0
 
     @property
     def is_on(self) -> bool:
         return self._session is not None
 
     def wanted_capture(self) -> Capture | None:
-        capture = self._job.reporter.capture
-        return capture if capture and capture.number > self._captured and not self.is_on else None
+        reporter = self._job.reporter
+        return None if self.is_on or reporter.capture == reporter.captured else reporter.capture
 
     def start(self, first_step: int, capture: Capture | None = None) -> None:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It slows the host, and floods the trace.
         self._session = jax.profiler.ProfileSession(profiler_options=options).start()
         self._first_step, self._label = first_step, capture.label if capture else ""
-        self._captured = capture.number if capture else self._captured
+        self._job.reporter.captured = capture or self._job.reporter.captured
 
     def abandon(self) -> None:
         if self._session:

@@ -21,7 +21,9 @@ class Reporter:
         self._pulse_fd, self._marked = pulse_fd, time.monotonic()
         tasks = get_args(Task.__value__) if host.index == 0 else ()
         self._results = {task: folder.result_writer(task, host.attempt) for task in tasks}
-        self.capture: Capture | None = None  # the latest that was asked for
+        # The latest that was asked for, and that was begun.
+        self.capture: Capture | None = None
+        self.captured: Capture | None = None
         self._tensorboard = TensorBoardWriter(folder, host.attempt) if tasks else None
 
     def writing(self) -> list[Periodic]:

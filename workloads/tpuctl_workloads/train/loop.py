@@ -15,7 +15,7 @@ from tpuctl_workloads.data.batches import Batches
 from tpuctl_workloads.models.blueprint import FLOAT32, Params
 from tpuctl_workloads.runtime.failures import NotFiniteError, SupersededError, ToldToStop
 from tpuctl_workloads.runtime.job import Job
-from tpuctl_workloads.runtime.profiler import Profiler
+from tpuctl_workloads.runtime.profiler import Profiler, input_span
 from tpuctl_workloads.train.evaluation import Evaluator
 from tpuctl_workloads.train.optimizer import learning_rate
 from tpuctl_workloads.train.step import TrainState, TrainStep, is_finite
@@ -110,7 +110,9 @@ class Trainer:
                     job.stop_signal.check()
                     if profiler.before(step):
                         watcher.restart_clock()
-                    rate, batch = learning_rate(train.optimizer, step, train.steps), next(batches)
+                    with input_span():
+                        batch = next(batches)
+                    rate = learning_rate(train.optimizer, step, train.steps)
                     job.reporter.mark()
                     with jax.profiler.StepTraceAnnotation("train", step_num=step):
                         state, metrics = compiled(state, frozen, batch, np.float32(rate))

@@ -14,9 +14,10 @@ log = logging.getLogger(__name__)
 
 # A heartbeat is up to one interval old, and a host takes up to another to see the request. The third is to spare.
 _INTERVALS_AHEAD = 3
+_TRAINING_STEPS, _GENERATION_STEPS, _WARM_UP_STEPS = 3, 20, 3
 
 
-def capture_trace(folder: RunFolder, steps: int) -> str:
+def capture_trace(folder: RunFolder, steps: int | None) -> str:
     """Returns the trace's name, once every host has saved its part."""
     status, record = status_of(folder), folder.record
     if status.has_ended:
@@ -25,9 +26,13 @@ def capture_trace(folder: RunFolder, steps: int) -> str:
         raise InputError("Your own command does not look for requests to trace.", "Call jax.profiler in it.")
     attempt, interval = folder.last_attempt(), write_interval(folder.root)
     beat, earlier, start = attempt.heartbeat(), attempt.capture(), 0
-    if beat and beat.first_step and beat.step >= beat.first_step:
+    is_training = "train" in record.recipe and status.step < record.recipe["train"]["steps"]
+    steps = steps or (_TRAINING_STEPS if is_training else _GENERATION_STEPS)
+    if is_training and beat and beat.first_step and beat.step >= beat.first_step:
         pace = beat.seconds.get("training", 0) / (beat.step - beat.first_step + 1)
         start = beat.step + 2 + math.ceil(_INTERVALS_AHEAD * interval / max(pace, 1e-4))
+    if is_training:
+        start = max(start, status.step + _WARM_UP_STEPS)
     capture = Capture(number=earlier.number + 1 if earlier else 1, start=start, steps=steps)
     attempt.request_capture(capture)
     log.info("Capturing %d steps, %s.", steps, "once requests come" if status.phase == "serving" else "as they come")

@@ -1,0 +1,1 @@
+"""Runs set side by side: two in detail, or a sweep in a table."""

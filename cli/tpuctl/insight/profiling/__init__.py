@@ -1,0 +1,1 @@
+"""From xprof's traces to where a step goes, and what to change."""

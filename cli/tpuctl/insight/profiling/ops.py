@@ -1,0 +1,85 @@
+"""What an op is, which of our layers it belongs to, and xprof's table of the ops on a device."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+type Seconds = Counter[tuple[str, str | None]]  # by an op's name and its source
+
+_COLLECTIVE = re.compile(
+    r"all[-_ ]?(gather|reduce|to[-_ ]all)|reduce[-_ ]?scatter|collective[-_ ](permute|broadcast)|^p(sum|max|min)|^nccl"
+    r"|^(send|recv)\b|megascale",
+    re.IGNORECASE,
+)
+# These span the ops that they run, which are in the trace too.
+_CONTROL_FLOW = re.compile(r"%?(while|conditional|cond|call|closed_call)([._ ]|$)")
+_LAYER = re.compile(r"[/(](embedding|attention|mlp|head|loss|sampling|optimizer)[/)]")
+RECOMPUTED = "recomputed"
+
+
+def is_collective(name: str, category: str = "") -> bool:
+    """A product that has a collective fused into it hides that, and counts as computation."""
+    return bool(_COLLECTIVE.search(category or name.lstrip("%").partition(" = ")[0])) and "convolution" not in category
+
+
+def is_control_flow(name: str, category: str = "") -> bool:
+    return bool(_CONTROL_FLOW.match(category or name))
+
+
+def layer_of(source: str | None) -> str | None:
+    if not source or not (layer := _LAYER.search(source)):
+        return None
+    if "rematted_computation" in source:
+        return f"{layer[1]}, {RECOMPUTED}"
+    return f"{layer[1]}, backward" if "transpose(" in source else layer[1]
+
+
+def sources_in(module: Any) -> dict[str, tuple[str, str | None]]:
+    """Each instruction's opcode and source. A fusion without a source has that of its last part."""
+    inner = {
+        each.id: next((i.metadata.op_name for i in reversed(each.instructions) if "/" in i.metadata.op_name), None)
+        for each in module.computations
+    }
+    return {
+        op.name: (op.opcode, op.metadata.op_name or next(map(inner.get, op.called), None))
+        for computation in module.computations
+        for op in computation.instructions
+    }
+
+
+def device_ops(space: bytes) -> Seconds:
+    """Each op's own time in a trace of accelerators, summed over them."""
+    from xprof.convert.raw_to_tool_data import xspace_to_tool_data
+
+    # xprof writes files of its own beside a trace.
+    with tempfile.TemporaryDirectory() as folder, native_logs_hidden():
+        (file := Path(folder, "host.xplane.pb")).write_bytes(space)
+        table = json.loads(xspace_to_tool_data([str(file)], "hlo_stats", {"use_saved_result": False})[0] or "{}")
+    columns = [column["id"] for column in table.get("cols", [])]
+    seconds: Any = Counter()
+    for cells in table.get("rows", []):
+        row: dict[str, Any] = {column: (cell or {}).get("v") for column, cell in zip(columns, cells["c"], strict=False)}
+        if row["hlo_op_name"] != "IDLE":
+            seconds[row["hlo_op_name"], (row["tf_op_name"] or "").rstrip(":") or None] += row["total_self_time"] / 1e6
+    return +seconds
+
+
+@contextlib.contextmanager
+def native_logs_hidden() -> Iterator[None]:
+    """xprof's C++ logs every stage to the process's stderr, and has no switch for it."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
