@@ -22,17 +22,19 @@ from tests.cluster.gcs import NO_METADATA_ENV
 from tests.reference.fixtures import SMOLLM2, reference_python
 
 GPT2 = "openai-community/gpt2"
-CLIENTS, REQUESTS = 16, 48
+CLIENTS = 16
+# KerasHub takes minutes for each batch of the mixed load, so GPT-2 has only one.
+REQUESTS = {SMOLLM2: 48, GPT2: CLIENTS}
 
 
-def loads():
+def loads(model):
     """One client with prompts of 32 tokens and answers of 64; and many, with lengths even on a log scale."""
     draws = random.Random(0)
 
     def prompt(length):
         return [draws.randrange(100, 40_000) for _ in range(length)]
 
-    mixed = [(prompt(round(2 ** draws.uniform(4, 8))), round(2 ** draws.uniform(3, 7))) for _ in range(REQUESTS)]
+    mixed = [(prompt(round(2 ** draws.uniform(4, 8))), round(2 ** draws.uniform(3, 7))) for _ in range(REQUESTS[model])]
     return [(1, [(prompt(32), 64) for _ in range(4)]), (CLIENTS, mixed)]
 
 
@@ -79,12 +81,12 @@ def main():
         if sys.argv[1:] and model not in sys.argv:
             continue
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "loads.json")).write_text(json.dumps(loads()))
-            seconds = {"tpuctl": [ours(model, *load, Path(folder)) for load in loads()]}
+            (file := Path(folder, "loads.json")).write_text(json.dumps(loads(model)))
+            seconds = {"tpuctl": [ours(model, *load, Path(folder)) for load in loads(model)]}
             for peer in peers:
                 command = [pythons[peer], "-P", Path(__file__).with_name("generation_peers.py"), peer, model, file]
                 seconds[peer] = json.loads(subprocess.check_output(command).splitlines()[-1])
-        for index, (clients, load) in enumerate(loads()):
+        for index, (clients, load) in enumerate(loads(model)):
             speeds = {name: sum(new for _, new in load) / each[index] for name, each in seconds.items()}
             figures = (f"{name} {speed:.1f} ({speeds['tpuctl'] / speed:.2f})" for name, speed in speeds.items())
             print(f"{model}, {clients} at once, tokens/s (ours over it): {', '.join(figures)}", flush=True)

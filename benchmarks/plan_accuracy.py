@@ -85,9 +85,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--jobs", type=int, default=36)
+    parser.add_argument("--only", choices=["train", "decode"], help="So many jobs of that task, from the same grid.")
     options = parser.parse_args()
     errors, false_fits, false_refusals = [], 0, 0
-    for estimate in itertools.islice(grid(options.seed), options.jobs):
+    jobs = (each for each in grid(options.seed) if options.only in (None, *each.memory))
+    for estimate in itertools.islice(jobs, options.jobs):
         size, fits = ask_compiler(estimate)
         false_fits += estimate.fits and not fits
         false_refusals += estimate.cannot_fit and fits

@@ -58,25 +58,30 @@ def traces(cli):
 
 def gate(cli):
     def launch(name, *changes):
-        brief = ["slice=cpu-1", "train={steps: 80, checkpoint: false}", "eval=null", "decode=null", "profile=null"]
+        brief = [
+            "slice=cpu-1",
+            "train={steps: 300, batch_size: 10, checkpoint: false}",
+            "eval=null",
+            "decode=null",
+            "profile=null",
+        ]
         cli(
             "launch",
             "quickstart",
             f"--name={name}",
-            *(f"--set={change}" for change in (*brief, "model.overrides.layers=4", *changes)),
+            *(f"--set={change}" for change in (*brief, *changes)),
         )
         found = json.loads(
             cli("compare", "base", name, "--max-slowdown=0.1", "--max-loss-delta=0.01", "--json", status=None).stdout
         )
-        print(
-            f"{name}: {found['slowdown']:+.1%} ± {found['slowdown_noise']:.1%}; {found['failures'] or 'passed'}",
-            flush=True,
-        )
+        quickest = found["pace"][1]["quickest_seconds"] / found["pace"][0]["quickest_seconds"] - 1
+        slower = f"{found['slowdown']:+.1%} ± {found['slowdown_noise']:.1%}, the quickest {quickest:+.1%}"
+        print(f"{name}: {slower}; {found['failures'] or 'passed'}", flush=True)
 
     for name in ("base", *(f"equal-{number}" for number in range(1, 11))):
         launch(name)
     launch("other-rate", "train.optimizer.learning_rate=4e-3")
-    launch("five-layers", "model.overrides.layers=5")
+    launch("a-fifth-more-rows", "train.batch_size=12")
 
 
 if __name__ == "__main__":

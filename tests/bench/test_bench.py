@@ -78,6 +78,13 @@ def test_chance_is_told_from_skill(correct, warns):
     assert figures.accuracy.accuracy == correct / 100 and ("CHANCE" in "".join(figures.warnings)) == warns
 
 
+@pytest.mark.parametrize("extra", ['"temperature": 1', '"max_tokens": 0'])
+def test_a_rows_own_settings_are_not_passed_over(tmp_path, extra):
+    (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a", {extra}}}')
+    with pytest.raises(InputError, match=r"p\.jsonl:1: "):
+        measure("http://127.0.0.1:1", Load(prompts=str(tmp_path / "p.jsonl")))
+
+
 def test_percentiles():
     assert Spread.of(list(range(101))) == Spread(mean=50, p50=50, p90=90, p99=99)
 

@@ -29,7 +29,7 @@ def test_a_file_is_decoded_in_order_through_a_stop_and_its_bad_rows_are_refused(
 
     # On another mesh, with another batch.
     printed = cli("resume", "long", "--set=slice=cpu-1", "--set=parallelism=null", "--set=decode.batch_size=32")
-    assert "tokens/s, first token after" in printed.stdout and "prompts were refused" in printed.stderr
+    assert "tokens/s, first token after" in printed.stdout and "got an `error`" in printed.stderr
     results = run.results()
     assert [row["prompts"] for row in results["decoding"]] == [before, len(rows) - before]
     assert all(row["memory_bytes"] > 0 < row["first_token_seconds"] for row in results["decoding"])

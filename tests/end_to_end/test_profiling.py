@@ -127,4 +127,4 @@ def test_a_sweep_runs_one_at_a_time_goes_on_after_an_interruption_and_its_runs_c
     changed = cli("compare", "rates-1", "rates-3", "--max-loss-delta=1e-3", status=1).stdout
     assert "train.optimizer.learning_rate" in changed and "They part at step 2" in changed
     assert cli.json("report", "rates")["file"].endswith("rates.html")
-    assert "is in use" in cli(*command[:-1], "--sweep=seed=1,2", status=2).stderr
+    assert "is in use" in cli(*command, "--set=train.steps=9", status=2).stderr

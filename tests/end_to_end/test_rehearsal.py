@@ -28,3 +28,11 @@ def test_a_multislice_recipe_is_rehearsed_with_its_tokenizer_its_data_and_a_rest
 def test_a_rehearsal_fails_on_what_only_the_workload_can_find(cli):
     recipe = cli.recipe(model="llama2-7b", slice="v6e-1", decode={"prompts": ["x" * 100], "max_new_tokens": 4000})
     assert "decode.prompts[0] has 101 tokens" in cli("launch", recipe, "--rehearse", status=1).stderr
+
+
+def test_a_server_is_rehearsed_before_its_training_run_exists(cli):
+    found = cli.json(
+        "launch", "gemma-7b-chat", "--rehearse", "--set=serve.chat_page=false", "--set=model.overrides.vocab_size=512"
+    )
+    assert found["passed"] and found["status"]["answers"] == 2
+    assert "run:gemma-7b-v4-64, which does not exist yet" in found["not_checked"][0]

@@ -60,6 +60,7 @@ def test_chat_answers_whole_and_streamed(server):
     (choice,) = whole.choices
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", ANSWER, "stop")
     assert [(each.token, len(each.top_logprobs)) for each in choice.logprobs.content[:2]] == [(" ", 2), ("<", 2)]
+    assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode().startswith(ANSWER)
     assert whole.usage.prompt_tokens == len("User: Who?\nAssistant:") + 1
 
     parts = [{"role": "user", "content": [{"type": "text", "text": "Who?"}]}]
@@ -185,7 +186,7 @@ def test_bench_measures_saves_and_traces(server):
     assert [saved["tokens"] for saved in cli.json("results", "server")["bench"]] == [200]
     assert len(open(f"{figures['saved']}/responses.jsonl").readlines()) == 20  # noqa: SIM115, PTH123
     profile = cli.json("profile", "server")
-    assert profile["steps"] and profile["top_ops"] and figures["trace"] in profile["trace"]
+    assert profile["steps"] == 20 and profile["top_ops"] and figures["trace"] in profile["trace"]
 
     (cli.folder / "quiz.csv").write_text("Who?,me,you,her,him,B\n" * 12)
     result = cli("bench", f"{server.url}/v1", "--api-key-env=KEY", "--questions=quiz.csv", "--rate=50")

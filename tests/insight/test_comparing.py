@@ -45,6 +45,12 @@ def test_the_gate_tells_a_slowdown_from_noise_ten_times_out_of_ten(tmp_path, sca
         assert found.passed == passes and found.slowdown == pytest.approx(scale - 1, abs=0.09)
 
 
+def test_a_machine_that_was_busy_for_most_of_a_run_gets_a_note(tmp_path):
+    before = finished_run(place(tmp_path), "a", LOSSES, [1.0] * 100)
+    found = compare_pair(before, finished_run(place(tmp_path), "b", LOSSES, [1.3] * 80 + [1.0] * 20), max_slowdown=0.1)
+    assert found.passed and "30.0% slower, but the quickest steps differ by +0.0%" in found.notes[0]
+
+
 @pytest.mark.parametrize(
     ("losses", "state", "says"),
     [

@@ -119,7 +119,7 @@ def test_another_programs_folder_or_file_is_read_and_left_as_it_was(cli):
         summary = cli.json("profile", path)
         assert (summary["steps"], summary["top_ops"][0]["layer"], list(summary["hosts"])) == (4, "mlp", ["t1v-w-0"])
     assert len(list(folder.iterdir())) == 1
-    assert "has no *.xplane.pb" in cli("profile", "./nothing", status=2).stderr
+    assert "no run and no *.xplane.pb" in cli("profile", "./nothing", status=2).stderr
 
 
 def test_a_summary_is_kept_until_the_trace_changes(tmp_path, monkeypatch):
@@ -144,3 +144,15 @@ def test_overlapping_spans_count_each_moment_once(pairs):
     union = spans.union(np.array([[start, start + length]], float) for start, length in pairs)
     expected = [sum(low <= moment < low + 10 for moment in moments) for low in (5, 15)]
     assert spans.covered(union, np.array([5, 15, 25])).tolist() == expected
+
+
+def test_a_loop_that_runs_ahead_of_the_devices_is_timed_by_them(tmp_path):
+    dispatches = plane("/host:CPU", {"python": [("train", step / 10, 0.1) for step in range(4)]})
+    assert summary_of(tmp_path, chip(0, computing=8) + dispatches).step_seconds == pytest.approx(0.010)
+
+
+def test_a_gpus_ops_are_its_kernels(tmp_path):
+    kernels = [(name, 10 * n + at, 4) for n in range(4) for name, at in (("gemm_3", 0), ("ncclDevKernel", 3))]
+    summary = summary_of(tmp_path, plane("/device:GPU:0", {"Stream #7(Compute)": kernels}) + host())
+    assert {op.name: op.seconds for op in summary.top_ops} == pytest.approx({"gemm_3": 0.004, "ncclDevKernel": 0.004})
+    assert (summary.breakdown["computation"], summary.breakdown["collectives"]) == pytest.approx((0.004, 0.003))

@@ -11,7 +11,7 @@ from tpuctl.spec.tasks import Prompt
 from tpuctl.store.documents import ChatDocument, TextDocument
 from tpuctl.store.model_source import ModelSource
 from tpuctl_workloads.data.encoder import Encoder
-from tpuctl_workloads.data.tokenizer import BytesTokenizer
+from tpuctl_workloads.data.tokenizer import BytesTokenizer, load_tokenizer
 
 BOS, EOS = BytesTokenizer.bos, BytesTokenizer.eos
 CHAT = [
@@ -121,3 +121,10 @@ def test_a_real_template_gives_transformers_tokens(smollm2, transformers):
     encoder = encoder_for(smollm2)
     assert [encoder.document(ChatDocument(CHAT)).ids.tolist()] == expected
     assert counted_text(encoder, ChatDocument(CHAT)) == "Hello<|im_end|>\nHello again<|im_end|>\n"
+
+
+@pytest.mark.slow
+def test_a_real_tokenizers_tokens_have_their_bytes_even_within_a_character(smollm2):
+    tokenizer, text = load_tokenizer(str(smollm2)), " é 日本語😀\u00ad\n"
+    pieces = [tokenizer.bytes_of(token) for token in tokenizer.encode(text).ids.tolist()]
+    assert b"".join(pieces) == text.encode() and len(pieces) > len(text)

@@ -8,12 +8,12 @@ _MODULES = {
     "workload": ("jax", "flax", "grain", "tokenizers"),
     "tpu": ("libtpu",),
     "profile": ("xprof", "matplotlib"),
-    "serve": ("fastapi", "uvicorn", "gradio", "prometheus_client"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client"),
 }
 
 
-def require_extra(extra: str, purpose: str) -> None:
+def require_extra(extra: str, purpose: str, *also: str) -> None:
     """Looks for the packages without importing them."""
-    if not all(map(find_spec, _MODULES[extra])):
+    if not all(map(find_spec, (*_MODULES[extra], *also))):
         fix = f"In tpuctl's checkout, run: pip install '.[{extra}]'"
         raise TpuctlError(f"{purpose} needs the extra tpuctl[{extra}], which is not installed.", fix)

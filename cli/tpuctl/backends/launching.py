@@ -45,7 +45,7 @@ def start_run(
     folder = _unused_folder(recipe, name, Output(settings.runs_location))
     record, uploads = prepare(chosen, folder, settings, {"requested": left_open_in(recipe)})
     if not folder.claim(record):
-        raise name_taken(folder)
+        raise _name_taken(folder)
     start_claimed(folder, uploads)
     return folder
 
@@ -128,12 +128,12 @@ def _unused_folder(recipe: Recipe, name: str | None, output: Output) -> RunFolde
     time = datetime.now(UTC)
     while (folder := output[run_name(recipe, name, time)]).is_taken():
         if name:
-            raise name_taken(folder)
+            raise _name_taken(folder)
         time += timedelta(seconds=1)
     return folder
 
 
-def name_taken(folder: RunFolder) -> InputError:
+def _name_taken(folder: RunFolder) -> InputError:
     return InputError(f"The name `{folder.name}` is in use: {folder.url} is not empty.", "Choose another --name.")
 
 

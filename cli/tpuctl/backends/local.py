@@ -46,10 +46,11 @@ class LocalBackend:
                 f"command: `{recipe.command[0]}` is not a program on this machine.", "Check its name or path."
             )
         if recipe.serve:
-            require_extra("serve", "A server on this machine")
+            require_extra("serve", "A server on this machine", *["gradio"] * recipe.serve.chat_page)
             _check_port(recipe.serve.port)
         if missing := [name for name in recipe.secrets if not os.environ.get(name)]:
             fix = f"Export it, or drop it with `--set secrets.{missing[0]}=null`."
+            fix = "Export it." if recipe.serve and recipe.serve.api_key == missing[0] else fix
             raise InputError(
                 f"A local run takes secrets from its environment, which lacks {listed(missing, 'and')}.", fix
             )

@@ -59,8 +59,9 @@ async def _read_stream(response: aiohttp.ClientResponse, result: Response, start
             delta = choice.get("delta") or {}
             text = choice.get("text") or delta.get("content") or ""
             result.finish_reason = choice.get("finish_reason") or result.finish_reason
-            if text or delta.get("reasoning_content") or delta.get("reasoning") or choice.get("finish_reason"):
-                pieces.append(text)
+            pieces.append(text)
+            # A token may have no text yet, as half a character has not; but a chat's role alone is no token.
+            if text or "role" not in delta or choice.get("finish_reason"):
                 result.first_token_seconds = result.first_token_seconds or time.perf_counter() - started
     result.text, result.prompt_tokens = "".join(pieces), usage.get("prompt_tokens")
     result.tokens = usage.get("completion_tokens", sum(map(bool, pieces)))

@@ -12,9 +12,8 @@ from pydantic import BaseModel, Field
 from tpuctl.bench.load import Load
 from tpuctl.store.records import now
 
-_WRONG_TEXT = (
-    "That usually means the wrong tokenizer or chat template: read the responses, and try --chat or --no-chat."
-)
+_WRONG_TEXT = "That usually means the wrong tokenizer or chat template: try --chat or --no-chat, and --save to read on."
+_FEW_QUESTIONS = 100
 # Guessing scores so many standard deviations above its mean once in twenty times.
 _SIGNIFICANT = 1.645
 _UNPARSED_SHARE = 0.1
@@ -132,4 +131,5 @@ def _warnings(responses: list[Response], accuracy: Accuracy | None) -> Iterator[
         scores = (
             f"{accuracy.accuracy:.1%} on {accuracy.questions} questions, where guessing gives {accuracy.chance:.1%}"
         )
-        yield f"The accuracy is NO BETTER THAN CHANCE: {scores}. {_WRONG_TEXT}"
+        few = ", or these questions are too few to tell" * (accuracy.questions < _FEW_QUESTIONS)
+        yield f"The accuracy is NO BETTER THAN CHANCE: {scores}. {_WRONG_TEXT} Or the model is weak{few}."

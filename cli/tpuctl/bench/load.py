@@ -10,7 +10,7 @@ class Load(Section):
     concurrency: Count | None = Field(None, description="Requests under way at once. Default: 8; with `rate`, any.")
     rate: Positive | None = Field(None, description="Requests a second, at random times.")
     warmup: Natural = Field(4, description="Requests that come first and do not count.")
-    prompt_tokens: Count = Field(128, description="About the mean length of the made-up prompts.")
+    prompt_tokens: Count = Field(128, description="Mean words of a made-up prompt; each is usually a token.")
     max_tokens: Count | None = Field(None, description="Default: 64; 16 for questions.")
     prompts: str | None = Field(None, description="A file of prompts, as `decode.prompts_file` takes.")
     questions: str | None = Field(None, description="A file or folder of multiple-choice questions.")

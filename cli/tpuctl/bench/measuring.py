@@ -81,7 +81,7 @@ async def _measure(
         items = [_item(source, load, model) for source in sources]
         warmed = await _send_all(client, itertools.islice(itertools.cycle(items[::-1]), load.warmup), load)
         _check_some_worked(warmed, "of the warm-up ")
-        log.info("Sending %d requests to %s.", len(items), model["id"])
+        log.info("Measuring %s, with %d request%s.", model["id"], len(items), "s" * (len(items) > 1))
         started = time.perf_counter()
         responses = await _send_all(client, items, load)
         bench = figures_of(client.url, model["id"], load, responses, time.perf_counter() - started)

@@ -68,7 +68,7 @@ def table_sections(table: Table) -> Iterator[Section]:
     filled = {heading: cells for heading, cells in columns.items() if any(cells)}
     yield Section("", (), list(filled), list(zip(*filled.values(), strict=True)))
     notes = [f"{row.run}: {row.reason}" for row in table.runs if row.reason]
-    if notes := notes + [f"They differ in {len(keys) - _SETTINGS_SHOWN} more keys; --json has all."] * (
+    if notes := notes + [f"They differ in {len(keys) - _SETTINGS_SHOWN} more keys; `compare --json` has all."] * (
         len(keys) > _SETTINGS_SHOWN
     ):
         yield Section("", notes)

@@ -75,7 +75,7 @@ def _print_plan(found: Plan) -> None:
         cost = "" if found.cost is None else f", costing {_amount(found.cost)}"
         total = f"{duration(found.seconds)}, {_amount(found.chip_hours)} chip-hours{cost}"
         total += f"; an evaluation without `steps` counts as {ASSUMED_EVAL_ROWS} rows" * ("eval" in found.tasks)
-        total += f"; a server or a file of prompts counts as {ASSUMED_PROMPTS}" * found.assumes_prompts
+        total += f"; a server or a file of prompts counts as {ASSUMED_PROMPTS} prompts" * found.assumes_prompts
         print_facts({name: _speed(name, task) for name, task in found.tasks.items()} | {"in all": total})
     for warning in found.warnings:
         click.echo(f"Warning: {warning}", err=True)

@@ -49,8 +49,10 @@ def profile(
 
     PATH is any xprof folder or .xplane.pb file. It exits with 1 if the trace holds nothing to summarise.
     """
-    if (steps and not capture) or (capture and name):
-        raise InputError("--steps goes with --capture, and --trace without it.", "Leave one out.")
+    if steps and not capture:
+        raise InputError("--steps says how many to capture.", "Add --capture, or leave it out.")
+    if capture and name:
+        raise InputError("--capture makes a new trace, and --trace names an old one.", "Leave one out.")
     if _is_a_path(reference) and not capture:
         summary = summarise_traces(reference, destination, name)
     else:
@@ -86,7 +88,11 @@ def profile_sections(summary: ProfileSummary) -> Iterator[Section]:
     ]
     yield Section("", list(_facts(summary, total)), ["where it goes", "time", "share"], rows)
     findings = [line for n, f in enumerate(summary.findings, 1) for line in (f"{n}. {f.message}", f"   {f.fix}")]
-    yield Section("Findings", findings or ["Nothing stands out."])
+    yield Section(
+        "Findings",
+        findings
+        or ["No input wait, recompilation or slow host." if summary.platform == "cpu" else "Nothing stands out."],
+    )
     if summary.layers:
         of_ops = sum(summary.layers.values())
         rows = [[layer, duration(own), f"{own / of_ops:.1%}"] for layer, own in summary.layers.items()]
@@ -97,8 +103,8 @@ def profile_sections(summary: ProfileSummary) -> Iterator[Section]:
                 duration(op.seconds),
                 f"{op.share:.1%}",
                 op.layer,
-                verbatim(op.name),
-                verbatim(_end_of(op.source, op.layer)),
+                verbatim(op.name[:_LONGEST_SOURCE]),
+                verbatim(op.operation if op.layer else _end_of(op.source)),
             ]
             for op in summary.top_ops[:_OPS_SHOWN]
         ]
@@ -121,7 +127,5 @@ def _facts(summary: ProfileSummary, total: float) -> Iterator[str]:
         yield f"The slowest host is {summary.slowest_host}: it waits the least for the others."
 
 
-def _end_of(source: str | None, layer: str | None) -> str | None:
-    if source and layer:
-        return source.rpartition("/")[2]
+def _end_of(source: str | None) -> str | None:
     return f"…{source[-_LONGEST_SOURCE:]}" if source and len(source) > _LONGEST_SOURCE else source

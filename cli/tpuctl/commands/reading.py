@@ -32,6 +32,8 @@ def results(run: Run, as_lines: bool, as_json: bool) -> None:
         print_json(run.results())
     else:
         print_results(run)
+        if (status := run.status()).state in ("failed", "lost"):
+            click.echo(visible(f"Warning: its state is {status.state}. {status.reason or ''}"), err=True)
 
 
 def print_results(run: Run) -> None:
@@ -74,7 +76,7 @@ def print_results(run: Run) -> None:
         speed = f"{row['tokens_per_second']:,.0f} tokens/s{first}, peak memory {size(row['memory_bytes'])}"
         click.echo(f"\n{row['tokens']:,} tokens for {row['prompts']:,} prompts in {duration(row['seconds'])}: {speed}.")
         if row["refused"]:
-            click.echo(f"Warning: {row['refused']:,} prompts were refused; their rows have an `error`.", err=True)
+            click.echo(f"Warning: {row['refused']:,} of the prompts got an `error` in place of a text.", err=True)
     for figures in results["bench"][-1:]:
         print_bench(Bench.model_validate(figures))
 

@@ -40,9 +40,11 @@ _MARK = 'name="generator" content="tpuctl'
 def report(references: tuple[str, ...], output: str | None, destination: str | None, as_json: bool) -> None:
     """Write one HTML page about runs or a sweep, which opens offline."""
     require_extra("profile", "`tpuctl report`")
-    runs = [Measures(folder) for folder in Output(load_settings(output=output).runs_location).find_all(references)]
+    folders = Output(load_settings(output=output).runs_location).find_all(references)
+    runs = list({folder.url: Measures(folder) for folder in folders}.values())
     sweep = runs[0].folder.record.sweep
-    title = sweep.name if sweep and len(runs) > len(references) else runs[0].folder.name
+    title = sweep.name if sweep and references[0] == sweep.name else runs[0].folder.name
+    title += f"-and-{len(references) - 1}-more" if references[1:] else ""
     file = place(destination or Path(f"{title}.html"))
     if file.size() and _MARK.encode() not in file.read(0, 1000):
         raise InputError(f"{file} exists, and is no report of tpuctl's.", "Name another file with --to.")

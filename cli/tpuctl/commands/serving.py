@@ -1,6 +1,7 @@
 """connect, bench"""
 
 import os
+import re
 import sys
 import threading
 from typing import Any
@@ -72,6 +73,8 @@ def bench(
     except ValidationError as failure:
         error = failure.errors()[0]
         raise InputError(f"--{str(error['loc'][0]).replace('_', '-')} is not valid.", f"{error['msg']}.") from None
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", target):
+        raise InputError(f"{target} is no run, and no whole URL.", f"Write http://{target}")
     if target.lower().startswith(("http://", "https://")):
         figures = _of_url(target, load, api_key_env, needs_a_run=save or profile)
     else:

@@ -20,15 +20,15 @@ from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status
 from tpuctl.plan.shrinking import shrunk
 from tpuctl.spec import causes
-from tpuctl.spec.errors import Key, Problem, dotted, listed
-from tpuctl.spec.locations import BYTES, SYNTHETIC
+from tpuctl.spec.errors import Key, Problem, TpuctlError, dotted, listed
+from tpuctl.spec.locations import BYTES, RUN, SYNTHETIC
 from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.settings import Settings
 from tpuctl.store.data_files import find_data_files
 from tpuctl.store.model_files import HubUnavailable, ModelFiles
 from tpuctl.store.model_source import resolve_model
-from tpuctl.store.output import Output
+from tpuctl.store.output import NoSuchRun, Output
 from tpuctl.store.prompt_rows import parse_prompt, rows_of
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,26 @@ class Rehearsal(BaseModel):
 
 def rehearsal_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
     """As for a launch on a cluster: what this machine may not read is no mistake."""
+    recipe = _without_future_weights(recipe, settings, [])
     return check_files(recipe, broken, Output(settings.runs_location), remote=not broken, runs_elsewhere=True)
+
+
+def _without_future_weights(recipe: Recipe, settings: Settings, not_checked: list[str]) -> Recipe:
+    """A preset can be rehearsed before the run that will give its weights exists."""
+    if recipe.model and recipe.model.shape() and (weights := recipe.model.weights or "").startswith(RUN):
+        try:
+            Output(settings.runs_location).checkpoint(weights)
+        except NoSuchRun:
+            not_checked.append(f"{weights}, which does not exist yet, and its tokenizer")
+            return recipe.model_copy(update={"model": recipe.model.model_copy(update={"weights": None})})
+        except TpuctlError:
+            pass  # The check of the files reports it.
+    return recipe
 
 
 def rehearse(recipe: Recipe, settings: Settings, follow: Callable[[Run], Status], *, force: bool = False) -> Rehearsal:
     started, not_checked = time.monotonic(), list[str]()
+    recipe = _without_future_weights(recipe, settings, not_checked)
     small = _small_recipe(planned_for_launch(recipe, settings, force=force), settings, not_checked)
     slice_ = small.slice.resolve()
     mesh = describe_mesh({"slices": slice_.count, **small.parallelism.resolve(slice_)}) or "one device"

@@ -1,5 +1,6 @@
 """A grid of variants of one recipe. All are checked and planned before any starts."""
 
+import hashlib
 import itertools
 import logging
 import time
@@ -9,11 +10,12 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from tpuctl.backends.launching import launch_problems, left_open_in, name_taken, prepare, start_claimed
+from tpuctl.backends.launching import launch_problems, left_open_in, prepare, start_claimed
 from tpuctl.backends.planning import as_flags, planned_for_launch
 from tpuctl.insight.run import Run, patiently
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.loading import load
+from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import run_name
 from tpuctl.spec.settings import Settings
 from tpuctl.store.output import Output
@@ -32,6 +34,10 @@ class _Variant:
     folder: RunFolder
     record: RunRecord
     uploads: dict[Place, Path]
+
+
+def _digest(recipe: Recipe) -> str:
+    return hashlib.sha256(recipe.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
 
 
 def grid_of(axes: Sequence[str]) -> list[dict[str, str]]:
@@ -85,7 +91,7 @@ class Sweep:
                 recipe = load(source, [*changes, *texts], partial(launch_problems, settings))
                 self.name = self.name or run_name(recipe, name, started)
                 folder = Output(settings.runs_location)[f"{self.name}-{index:0{len(str(len(grid)))}}"]
-                place = SweepPlace(name=self.name, index=index, count=len(grid), settings=own)
+                place = SweepPlace(name=self.name, index=index, count=len(grid), settings=own, digest=_digest(recipe))
                 if not folder.is_taken():
                     fields = {"requested": left_open_in(recipe), "sweep": place}
                     planned = prepare(planned_for_launch(recipe, settings, force=force), folder, settings, fields)
@@ -93,7 +99,10 @@ class Sweep:
                 elif folder.exists() and folder.record.sweep == place:
                     self._variants.append(_Variant(folder, folder.record, {}))
                 else:
-                    raise name_taken(folder)
+                    fix = (
+                        "To go on with that sweep, repeat its command as it was. For a new one, choose another --name."
+                    )
+                    raise InputError(f"The name `{self.name}` is in use, by other runs than these.", fix)
             except InputError as error:
                 mistakes.setdefault(str(error), []).append(as_flags(texts))
         if mistakes:
@@ -120,10 +129,12 @@ class Sweep:
         """Returns once all have started or, if it `waits`, ended. One that fails does not stop the others."""
         unstarted = [variant for variant in self._variants if not variant.folder.exists()]
         live = [Run(variant.folder) for variant in self._variants if variant.folder.exists()]
+        if live:
+            log.info("%d of them were started before, and are not started again.", len(live))
         while unstarted or (live and waits):
             for run in list(live):
                 if (status := patiently(run.status)).has_ended:
-                    log.info("%s %s. %s", run.name, status.state, status.reason or "")
+                    log.info("%s", f"{run.name} {status.state}. {status.reason or ''}".strip())
                     live.remove(run)
             while unstarted and len(live) < at_once:
                 live.append(self._start(unstarted.pop(0)))

@@ -63,7 +63,9 @@ def fetch_files(
             if not (is_there and (reuse or (source / name).has_content_of(target))):
                 (source / name).download(target)
         except FileNotFoundError:
-            return f"{name}: it was deleted meanwhile"
+            return f"{name}: " + (
+                "its folder cannot be made" if (source / name).exists() else "it was deleted meanwhile"
+            )
         except TpuctlError as error:
             return f"{name}: {error.message}"
         return None

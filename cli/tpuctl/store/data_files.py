@@ -50,7 +50,9 @@ def find_data_files(corpus: Corpus) -> list[DataFile]:
     files = []
     for file, size in sizes.items():
         if not (format_ := _format_of(file.name, corpus.format)):
-            fix = f"Convert it to {_ENDINGS} (gzip is fine), or set `format` if it is one of them."
+            fix = (
+                f"Convert it to {_ENDINGS} (gzip is fine), or give it its ending; training data can also set `format`."
+            )
             raise InputError(f"{file} is in no format that tpuctl reads.", fix)
         if not size:
             raise InputError(f"{file} is empty.", "Remove it, or write it again.")

@@ -15,6 +15,10 @@ from tpuctl.store.summaries import SHARED_FOLDER, Summaries, Summary
 log = logging.getLogger(__name__)
 
 
+class NoSuchRun(InputError):
+    """A recipe names the checkpoint of a run that has not been launched."""
+
+
 class Output:
     def __init__(self, location: str) -> None:
         self.root: Place = place(location)
@@ -91,7 +95,8 @@ class Output:
         run = RunFolder(place(name)) if "/" in name else self[name]
         if not run.exists():
             if not (of_recipe := self.runs(name)):
-                raise self._no_such_run(name)
+                missing = self._no_such_run(name)
+                raise NoSuchRun(missing.message, f"Launch it first, or name other weights. {missing.fix}")
             run = of_recipe[0]
         return run.checkpoint(int(step) if step else None)
 

@@ -12,6 +12,7 @@ from tpuctl.store.data_rows import Row, read_rows
 from tpuctl.store.documents import Messages, content_of, message_in, text_in
 
 _FORMS = ("prompt", "text", "messages")
+_OF_THE_RECIPE = ("temperature", "top_k", "top_p", "stop")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,13 @@ def parse_prompt(row: Row, adapters: Collection[str] | None) -> PromptRow:
     if len(forms) != 1:
         has = listed(map(repr, forms or list(content)[:10] or ["no field"]), "and").replace("'", "`")
         raise row.error(f"the row has {has}.", "Give it one of `prompt`, `text` and `messages`.")
-    value, adapter, most = fields[forms[0]], fields.get("adapter"), fields.get("max_new_tokens")
+    value, adapter, most = (
+        fields[forms[0]],
+        fields.get("adapter"),
+        fields.get("max_new_tokens", fields.get("max_tokens")),
+    )
+    if unread := [name for name in _OF_THE_RECIPE if name in fields]:
+        raise row.error(f"a row cannot have its own `{unread[0]}`.", "Remove it, and set it in `decode` for all rows.")
     if adapters is not None and adapter is not None and adapter not in (*adapters, NO_ADAPTER):
         raise row.error(f"there is no adapter `{adapter}`.", suggest(str(adapter), (*adapters, NO_ADAPTER)))
     if most is not None and (type(most) is not int or most < 1):

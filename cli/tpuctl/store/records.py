@@ -41,6 +41,7 @@ class SweepPlace(Record):
     index: int  # from 1
     count: int
     settings: dict[str, str]
+    digest: str = ""  # of the recipe as it was asked for
 
 
 class RunRecord(Record):

@@ -14,6 +14,10 @@ from tpuctl.spec.locations import BYTES
 from tpuctl.store.chat_template import BYTES_SPECIAL_TOKENS
 from tpuctl.store.model_files import CONFIG, TOKENIZER, ModelFiles
 
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
+_HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+_BYTE_OF = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
+
 
 class Encoding(NamedTuple):
     ids: np.ndarray
@@ -38,6 +42,10 @@ class Tokenizer(ABC):
         """Their text where it follows other text. At the very start, some tokenizers drop a space."""
         anchor, length = self._anchor
         return self.decode([*anchor, *ids])[length:]
+
+    @abstractmethod
+    def bytes_of(self, token: int) -> bytes:
+        """Also of a token that is only a part of a character."""
 
     @cached_property
     def _anchor(self) -> tuple[list[int], int]:
@@ -70,6 +78,9 @@ class BytesTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < self.bos).decode(errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        return bytes([token]) if token < self.bos else b""
 
     def as_hugging_face(self) -> tokenizers.Tokenizer:
         """The same tokenizer for Transformers: with no words to merge, all text falls back to its bytes."""
@@ -121,6 +132,14 @@ class HfTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def bytes_of(self, token: int) -> bytes:
+        text, piece = self.continuation([token]), self._tokenizer.id_to_token(token) or ""
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return text.encode()
+        if fallback := re.fullmatch(r"<0x(\w\w)>", piece):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
 
 def load_tokenizer(location: str) -> Tokenizer:

@@ -26,6 +26,8 @@ from tpuctl_workloads.weights.adapters import Adapter, rank_of, read_adapter, wi
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.2
+# A trace goes on through a shorter pause between requests.
+_TRACED_PAUSE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Session:
         self.engine = Engine(devices.programs, self._everywhere, job.encoder.tokenizer)
         self.was_told_to_stop = False
         self._last: Any = None
-        self._steps_to_trace = 0
+        self._steps_to_trace, self._busy_at = 0, 0.0
 
     def run(self, phase: str, lead: Callable[[], None]) -> None:
         """Host 0 calls `lead`, which calls `step` until its work is done."""
@@ -108,7 +110,11 @@ class Session:
             self._job.stop_signal.check()
         except ToldToStop:
             self.was_told_to_stop = True
-        if self._tracer.is_on and not (self._steps_to_trace and self.engine.is_busy):
+        if self.engine.is_busy:
+            self._busy_at = time.monotonic()
+        if self._tracer.is_on and (
+            not self._steps_to_trace or time.monotonic() > self._busy_at + _TRACED_PAUSE_SECONDS
+        ):
             self._everywhere(_Tracing(None))
         if not self.engine.is_busy:
             self._everywhere(None)

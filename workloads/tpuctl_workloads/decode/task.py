@@ -180,4 +180,4 @@ class Decoding:
         log.info("Decoded %d tokens for %d prompts in %.1f s.", engine.new_tokens, prompts, seconds)
         if self._refused == self._job.reporter.heartbeat.answers and not session.was_told_to_stop:
             self._job.reporter.flush()
-            raise InputError(f"All {prompts} prompts were refused.", "`tpuctl results` says why.")
+            raise InputError("Every prompt was refused.", "`tpuctl results` says why.")

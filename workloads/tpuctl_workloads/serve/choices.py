@@ -52,7 +52,12 @@ class Choices(ABC):
         return {"prompt_tokens": prompt, "completion_tokens": self._tokens, "total_tokens": prompt + self._tokens}
 
     def _spelling(self, token: int) -> str:
-        return self._tokenizer.continuation([token])
+        """A part of a character is written as OpenAI writes it."""
+        data = self._tokenizer.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class CompletionChoices(Choices):
@@ -72,9 +77,10 @@ class CompletionChoices(Choices):
         first = [] if echo is None else [self._spelling(generation.request.prompt[0])]
         tokens = tokens if echo is None else [*generation.prompt_scores, *tokens]
         spellings, offsets = [*first, *(self._spelling(token.id) for token in tokens)], []
-        for spelling in spellings:
+        for token_id in [*generation.request.prompt[: len(first)], *(token.id for token in tokens)]:
             offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(spelling)
+            characters_begun = sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(token_id))
+            self._offsets[index] = offsets[-1] + characters_begun
         unscored = [None] * len(first)
         return choice | {
             "logprobs": {
@@ -86,7 +92,7 @@ class CompletionChoices(Choices):
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:
-        """Parts of characters share a spelling, and the likeliest has it."""
+        """Of tokens that are spelled alike, the likeliest counts."""
         by_spelling: dict[str, float] = {}
         for other, logprob in [*token.alternatives, (token.id, token.logprob)]:
             by_spelling.setdefault(self._spelling(other), logprob)
@@ -107,6 +113,4 @@ class ChatChoices(Choices):
         return self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*a) for a in token.alternatives]}
 
     def _entry(self, token: int, logprob: float) -> Document:
-        spelling = self._spelling(token)
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in spelling
-        return {"token": spelling, "logprob": logprob, "bytes": list(spelling.encode()) if is_whole else None}
+        return {"token": self._spelling(token), "logprob": logprob, "bytes": list(self._tokenizer.bytes_of(token))}

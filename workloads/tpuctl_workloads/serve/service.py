@@ -60,6 +60,8 @@ class Service:
         self.is_draining = False
 
     def adapter_of(self, model: str) -> int:
+        if model == NO_ADAPTER != self.name:
+            return 0
         if model not in self.models:
             message = f"There is no model `{model[:100]}`. Use {listed(self.models)}."
             raise ApiError(404, message, "model_not_found", "model")

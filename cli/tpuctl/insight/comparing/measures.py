@@ -22,6 +22,7 @@ class Pace(BaseModel):
     seconds: float
     noise: float | None
     count: int
+    quickest_seconds: float | None = None  # the 5th percentile
     of: str = "step"
 
     @classmethod
@@ -34,7 +35,9 @@ class Pace(BaseModel):
         blocks = [statistics.median(seconds[start:end]) for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
         sigma = _MAD_TO_SIGMA * statistics.median(abs(block - middle) for block in blocks)
         noise = 2 * _MEDIAN_ERROR * sigma / math.sqrt(count) / middle if count > 2 else None
-        return cls(seconds=middle, noise=noise, count=len(seconds))
+        return cls(
+            seconds=middle, noise=noise, count=len(seconds), quickest_seconds=sorted(seconds)[len(seconds) // 20]
+        )
 
 
 class Measures:

@@ -182,7 +182,20 @@ def _failures(found: Comparison, max_loss_delta: float | None, max_slowdown: flo
         return
     if found.slowdown is None:
         yield "The speeds cannot be compared. Each run needs three training steps, or decoding, or a saved benchmark."
-    elif found.slowdown > max(max_slowdown, found.slowdown_noise or 0):
-        yield f"{found.runs[1]} is {found.slowdown:.1%} slower, over {max_slowdown:.1%}."
+        return
+    if found.slowdown_noise is None:
+        found.notes.append(
+            "The noise is not known: each speed is one measurement. Make the runs long, and run them alone."
+        )
+    if found.slowdown > max(max_slowdown, found.slowdown_noise or 0):
+        # A busy machine slows a stretch of steps, and a slower program slows them all.
+        before, after = (pace and pace.quickest_seconds for pace in found.pace)
+        if before and after and after / before - 1 <= max_slowdown:
+            found.notes.append(
+                f"The median step is {found.slowdown:.1%} slower, but the quickest steps differ by "
+                f"{after / before - 1:+.1%}: the machine was busy, or something slows only some steps."
+            )
+        else:
+            yield f"{found.runs[1]} is {found.slowdown:.1%} slower, over {max_slowdown:.1%}."
     elif (found.slowdown_noise or 0) > max_slowdown:
         found.notes.append(f"A slowdown under {found.slowdown_noise:.0%} is lost in the noise. Run more steps.")

@@ -33,6 +33,8 @@ def table_of(runs: list[Measures]) -> Table:
         recipes = [run.recipe for run in runs]
         keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "name")
         varied = [key for key in keys if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes)]
+        # Keys with different values come before those that some runs merely lack.
+        varied.sort(key=lambda key: len({repr(recipe[key]) for recipe in recipes if key in recipe}) < 2)
         settings = [{key: recipe.get(key) for key in varied} for recipe in recipes]
     return Table(runs=[_row(run, own) for run, own in zip(runs, settings, strict=True)])
 

@@ -36,11 +36,16 @@ def capture_trace(folder: RunFolder, steps: int | None) -> str:
     capture = Capture(number=earlier.number + 1 if earlier else 1, start=start, steps=steps)
     attempt.request_capture(capture)
     log.info("Capturing %d steps, %s.", steps, "once requests come" if status.phase == "serving" else "as they come")
-    name = trace_name(attempt.number, capture.start, capture.label)
-    while len(folder.traces().get(name, ())) < record.hosts:
+    names: dict[str, None] = {}
+    while True:
+        # A later request replaces this one, if the hosts have not yet begun it. Then that one's trace serves both.
+        for each in filter(None, (capture, attempt.capture())):
+            names[trace_name(attempt.number, each.start, each.label)] = None
+        traces = folder.traces()
+        if name := next((name for name in names if len(traces.get(name, ())) >= record.hosts), None):
+            return name
         if status.has_ended or status.attempts > attempt.number + 1:
             what = "ended" if status.has_ended else "restarted"
             raise TpuctlError(f"{folder.name} {what} before the trace was saved.", "Ask again while it works.")
         time.sleep(interval)
         status = status_of(folder)
-    return name

@@ -20,14 +20,19 @@ def profile_of(file: Path, *, with_ops: bool) -> HostProfile:
         timeline = Timeline(space.planes, with_ops=with_ops)
     except DecodeError:
         fix = "Its process was killed while it wrote, or the copy is not whole. Copy or capture it again."
-        raise TpuctlError(f"tpuctl cannot read {file}: it is cut off, or is no trace.", fix) from None
+        raise TpuctlError(f"tpuctl cannot read {file.name}: it is cut off, or is no trace.", fix) from None
     host = HostProfile(name=file.name.removesuffix(".xplane.pb"))
     host.warnings = [f"The profiler said: {text}" for text in (*space.errors, *space.warnings)]
+    if not space.planes:
+        host.warnings.append(
+            "The trace is empty: its file holds nothing. Its process may have been killed as it wrote."
+        )
+        return host
     busy = spans.union(part for d in timeline.devices.values() for part in (*d.computing, *d.communicating))
     if not len(busy):
         host.warnings.append(_why_no_ops(timeline))
         return host
-    host.platform, edges = timeline.platform, timeline.step_edges()
+    host.platform, edges = timeline.platform, timeline.step_edges(busy[-1, 1])
     if len(edges):
         edges = _whole_steps(timeline, host, edges, busy[-1, 1])
     else:

@@ -20,7 +20,7 @@ _COLLECTIVE = re.compile(
 )
 # These span the ops that they run, which are in the trace too.
 _CONTROL_FLOW = re.compile(r"%?(while|conditional|cond|call|closed_call)([._ ]|$)")
-_LAYER = re.compile(r"[/(](embedding|attention|mlp|head|loss|sampling|optimizer)[/)]")
+_LAYER = re.compile(r"(?<=[/(:])(embedding|attention|mlp|head|loss|sampling|optimizer)(?=[/)])")
 RECOMPUTED = "recomputed"
 
 
@@ -34,11 +34,13 @@ def is_control_flow(name: str, category: str = "") -> bool:
 
 
 def layer_of(source: str | None) -> str | None:
-    if not source or not (layer := _LAYER.search(source)):
+    if not source or not (layers := set(_LAYER.findall(source))):
         return None
+    if len(layers) > 1:  # The compiler has merged their ops.
+        return "several layers"
     if "rematted_computation" in source:
-        return f"{layer[1]}, {RECOMPUTED}"
-    return f"{layer[1]}, backward" if "transpose(" in source else layer[1]
+        return f"{layers.pop()}, {RECOMPUTED}"
+    return layers.pop() + ", backward" * ("transpose(" in source)
 
 
 def sources_in(module: Any) -> dict[str, tuple[str, str | None]]:

@@ -9,6 +9,7 @@ import platformdirs
 
 from tpuctl.backends.extras import require_extra
 from tpuctl.insight.profiling.summary import ProfileSummary
+from tpuctl.insight.status import status_of
 from tpuctl.spec.errors import InputError, TpuctlError, suggest
 from tpuctl.store.collect import fetch_files
 from tpuctl.store.places import DiskPlace, Place, place
@@ -36,13 +37,15 @@ def summarise_traces(location: str, destination: Path | None, name: str | None =
     root = place(location)
     if (size := root.size()) is None:
         sizes = {file: size for file, size in root.files().items() if file.endswith(TRACE_ENDING)}
+    elif not root.name.endswith(TRACE_ENDING):
+        raise InputError(f"{location} is no *{TRACE_ENDING} file.", "Give that file, or the folder that holds it.")
     else:
         root, sizes = root.parent, {root.name: size}
     sessions: dict[str, dict[str, int]] = {}
     for file, size in sizes.items():
         sessions.setdefault(PurePosixPath(file).parent.name or root.name, {})[file] = size
     if not sessions:
-        raise InputError(f"{location} is no run, and has no *{TRACE_ENDING} below it.", "Give xprof's log directory.")
+        raise InputError(f"There is no run and no *{TRACE_ENDING} at {location}.", "Give xprof's log directory.")
     name = _chosen(sorted(sessions), name)
     changed = (
         [Path(root.url, file).stat().st_mtime_ns for file in sessions[name]] if isinstance(root, DiskPlace) else []
@@ -96,8 +99,11 @@ def _cached(inputs: list[Path], read: Callable[[], ProfileSummary]) -> ProfileSu
 
 
 def _no_trace(folder: RunFolder) -> TpuctlError:
-    if not (profile := folder.record.recipe.get("profile")):
-        fix = "While it runs, add --capture. Or launch it with `profile: {start: 5, steps: 3}`."
-        return TpuctlError(f"{folder.name} has no trace.", fix)
-    message = f"{folder.name} has no trace: it has not come past step {profile['start'] + profile['steps'] - 1}."
-    return TpuctlError(message, "Wait; or if it has ended, launch it with a lower `profile.start`.")
+    recipe, has_ended = folder.record.recipe, status_of(folder).has_ended
+    if profile := recipe.get("profile"):
+        message = f"{folder.name} has no trace: it has not come past step {profile['start'] + profile['steps'] - 1}."
+        return TpuctlError(message, "Launch it with a lower `profile.start`." if has_ended else "Wait for that step.")
+    fix = "Add --capture while a run works." if has_ended else "Add --capture."
+    return TpuctlError(
+        f"{folder.name} has no trace.", fix + " Or launch with `profile: {start: 5}`." * ("train" in recipe)
+    )

@@ -69,7 +69,7 @@ def _summed(ops: list[Op], key: Any) -> dict[str, float]:
 
 
 def _lasting_name(op: Op) -> str:
-    operation = (op.source or "").rpartition("/")[2] or re.sub(r"[.\d]+$", "", op.name)
+    operation = op.operation or re.sub(r"[._\d]+$", "", op.name)
     return f"{op.layer}: {operation}" if op.layer else operation
 
 

@@ -18,6 +18,10 @@ class Op(BaseModel):
     source: str | None = None  # the JAX operation behind it, where the trace says
     layer: str | None = None
 
+    @property
+    def operation(self) -> str | None:
+        return self.source and self.source.rpartition("/")[2].rstrip(")")
+
 
 class HostProfile(BaseModel):
     """Times are for one step, and the mean of the host's devices."""

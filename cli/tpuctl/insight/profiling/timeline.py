@@ -46,26 +46,31 @@ class Timeline:
         names = [Plane(data).name for data in planes]
         self.has_device_planes = any(map(_DEVICE_PLANE.fullmatch, names))
         metadata = [planes[index] for index, name in enumerate(names) if name == "/host:metadata"]
-        for data in () if self.has_device_planes else metadata:
+        for data in () if any(":TPU:" in name for name in names) else metadata:
             self._sources |= {module.name: ops.sources_in(module) for module in Plane(data).programs()}
         for index, name in enumerate(names):
             if match := _DEVICE_PLANE.fullmatch(name):
                 self.platform = match[1].lower()
                 self._read_device(Plane(planes[index]))
-                # A chip at a time, since xprof takes many times the size of what it reads.
-                self.ops.update(ops.device_ops(space_of([planes[index], *metadata])) if with_ops else {})
+                if with_ops and self.platform == "tpu":
+                    # A chip at a time, since xprof takes many times the size of what it reads.
+                    self.ops.update(ops.device_ops(space_of([planes[index], *metadata])))
             elif name.startswith("/host:CPU"):
                 self._read_host(Plane(planes[index]))
 
     def spans_of(self, *names: str) -> np.ndarray:
         return spans.joined(part for name in names for part in self._spans[name])
 
-    def step_edges(self) -> np.ndarray:
+    def step_edges(self, last_op: float) -> np.ndarray:
         """The first step's start and each step's end. Ours are dispatched ahead, and timed by their results."""
         for name in ("ours", "Steps", "annotated", "XLA Modules"):
             if len(steps := self.spans_of(name)):
                 begun = self.spans_of(name, "input", "annotated") if name == "ours" else steps
-                return np.r_[begun[0, 0], np.maximum.accumulate(steps[:, 1])]
+                edges = np.r_[begun[0, 0], np.maximum.accumulate(steps[:, 1])]
+                if name == "annotated" and last_op > edges[-1]:
+                    # The loop ran ahead of the devices, so the marks give the number of steps but not their ends.
+                    return np.linspace(edges[0], last_op, len(edges))
+                return edges
         return np.zeros(0)
 
     def _read_device(self, plane: Plane) -> None:
@@ -77,6 +82,8 @@ class Timeline:
                 continue
             if line.name == "XLA Ops" if self.platform == "tpu" else line.name.startswith("Stream"):
                 self.devices[plane.name].add(line, kinds)
+                if self.platform == "gpu":
+                    self._read_ops(plane, line, dict(line.first_of_each_kind()))
             elif line.name == "Steps" and not self._spans["Steps"]:
                 self._spans["Steps"].append(line.spans())
             elif line.name == "XLA Modules" and not self._spans["XLA Modules"]:
@@ -93,16 +100,18 @@ class Timeline:
             stats = dict(line.first_of_each_kind())
             self._spans["annotated"].append(line.spans([kind for kind, own in stats.items() if "step_num" in own]))
             if not self.has_device_planes and (of_ops := {k: own for k, own in stats.items() if "hlo_op" in own}):
-                self._read_cpu_ops(plane, line, of_ops)
+                # They are events on the host's threads, and its devices count as one.
+                self.platform = "cpu"
+                self.devices["cpu"].add(line, self._read_ops(plane, line, of_ops))
 
-    def _read_cpu_ops(self, plane: Plane, line: Line, of_ops: dict[int, dict[str, Any]]) -> None:
-        """They are events on the host's threads, for which xprof's tables are empty. Its devices count as one."""
-        self.platform, seconds = "cpu", np.bincount(line.kinds, line.ends - line.starts)
-        kinds = {}
+    def _read_ops(self, plane: Plane, line: Line, of_ops: dict[int, dict[str, Any]]) -> dict[int, tuple[str, str]]:
+        """xprof's table is empty for a CPU, and for a GPU lacks all that runs in a CUDA graph."""
+        seconds, kinds = np.bincount(line.kinds, line.ends - line.starts), {}
         for kind, stats in of_ops.items():
-            name = plane.names[kind]
-            opcode, source = self._sources.get(stats.get("hlo_module", ""), {}).get(name, ("", None))
+            name, sources = plane.names[kind], self._sources.get(stats.get("hlo_module", ""), {})
+            # A GPU's kernel has its op's name, with an underscore for the dot.
+            opcode, source = sources.get(name) or sources.get(re.sub(r"_(\d+)$", r".\1", name)) or ("", None)
             kinds[kind] = (name, opcode)
             if self._with_ops and not ops.is_control_flow(name, opcode):
                 self.ops[name, source] += seconds[kind]
-        self.devices["cpu"].add(line, kinds)
+        return kinds
