@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 TWO_AT_A_TIME := -n 2 --dist loadgroup
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
+.PHONY: demo install test test-quick test-cluster test-tpu-compile test-image lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -35,13 +35,16 @@ test: lint
 	$(BIN)/pytest $(TWO_AT_A_TIME)
 
 test-quick: install
-	$(BIN)/pytest $(TWO_AT_A_TIME) -m "not slow and not cluster"
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m "not slow and not cluster and not image"
 
 test-cluster: install
 	$(BIN)/pytest -m cluster
 
 test-tpu-compile: install
 	$(BIN)/pytest -m tpu_compile -rP
+
+test-image: install
+	$(BIN)/pytest -m image -rP
 
 benchmark: install
 	$(BIN)/python benchmarks/render_against_xpk.py

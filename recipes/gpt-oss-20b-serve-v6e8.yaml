@@ -10,7 +10,7 @@ serve:
   batch_size: 64
   max_length: 16384
 env:
-  # More on-chip memory for each fused op; the default is 32 MiB.
+  # More on-chip memory for each fused op.
   LIBTPU_INIT_ARGS: --xla_tpu_scoped_vmem_limit_kib=65536
 secrets:
   # kubectl create secret generic huggingface --from-literal=token=…

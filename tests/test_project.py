@@ -26,6 +26,7 @@ def test_the_recipe_reference_is_current():
 def test_the_docs_name_every_command_flag_setting_and_public_name():
     text = (REPOSITORY / "docs/commands.md").read_text()
     commands = [main.get_command(None, name) for name in main.list_commands(None)]
+    commands += [inner for command in commands for inner in getattr(command, "commands", {}).values()]
     flags = {
         flag for command in commands for parameter in command.params for flag in parameter.opts if flag.startswith("--")
     }

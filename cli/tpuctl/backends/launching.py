@@ -14,6 +14,7 @@ from tpuctl.backends.planning import planned_for_launch
 from tpuctl.backends.preflight import check_files, warn_of_waste, with_checkpoint_found
 from tpuctl.backends.protocol import backend_named
 from tpuctl.backends.uploads import plan_uploads
+from tpuctl.cloud.image import warn_if_stale
 from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, listed
 from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
@@ -71,6 +72,7 @@ def prepare(
     if not backend.sees_local_files:
         recipe, uploads = plan_uploads(recipe, folder, f"resume-{resume:03}-" if resume else "")
     placement = backend.place(recipe, folder, settings, resume)
+    warn_if_stale(placement.log_image or placement.image)
     record = RunRecord(
         name=folder.name,
         recipe=placement.recipe.as_data(),
@@ -110,7 +112,7 @@ def _backend_name(recipe: Recipe, settings: Settings) -> str:
 def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
     needed = {
         "a bucket (--output gs://BUCKET/PATH)": settings.runs_location.startswith(GCS),
-        "an image (--image, built from workloads/Dockerfile)": recipe.image or settings.image,
+        "an image (--image, from `tpuctl image build --push`)": recipe.image or settings.image,
     }
     return [what for what, is_set in needed.items() if not is_set]
 

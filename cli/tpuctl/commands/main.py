@@ -29,6 +29,7 @@ _SECTIONS = {
         **dict.fromkeys(("collect", "export"), "reading"),
         "delete": "ending",
     },
+    "Setting up": dict.fromkeys(("doctor", "image"), "setting_up"),
     "What is built in": dict.fromkeys(("recipes", "models", "slices", "schema"), "catalogue"),
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

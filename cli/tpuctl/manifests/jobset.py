@@ -91,7 +91,7 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
         "free_exit_pattern": rf"exit code ({'|'.join(str(int(code)) for code in FREE_EXITS)})\b",
         "fatal_exit_codes": sorted(map(int, FatalExit)),
         "keep_finished": cluster.keep_finished or (None if own_words else _KEEP_FINISHED_SECONDS),
-        "node_selector": _node_selector(slice_, cluster),
+        "node_selector": node_selector(slice_, cluster),
         "tolerated_taints": list(filter(None, [resource, _CAPACITY_LABELS.get(cluster.capacity or "")])),
         "chip_resource": resource,
         "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}) | serves,
@@ -149,7 +149,7 @@ def slice_labels(slice_: Slice) -> dict[str, str | None]:
     return {ACCELERATOR_LABEL: slice_.generation.gke_accelerator, TOPOLOGY_LABEL: slice_.topology}
 
 
-def _node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
+def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
     selector = slice_labels(slice_)
     if cluster.capacity in _CAPACITY_LABELS:
         selector[_CAPACITY_LABELS[cluster.capacity]] = "true"

@@ -1,11 +1,13 @@
 """Where runs go and where they execute. Flags beat TPUCTL_* variables, which beat the settings file."""
 
+import io
 import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
 from pydantic import Field, ValidationError
+from ruamel.yaml import YAML
 
 from tpuctl.spec.cluster import DnsLabel
 from tpuctl.spec.errors import InputError, RecipeError, suggest
@@ -19,6 +21,7 @@ DEFAULT_OUTPUT = "runs"
 class Settings(Section):
     output: Text | None = Field(None, description="The folder or `gs://` path that holds the runs. Default: `./runs`.")
     image: ImageName | None = Field(None, description="The workload's container image.")
+    registry: Text | None = Field(None, description="Where `image build --push` puts it.")
     on: Annotated[Literal["local", "kubernetes"], ANY_CASE] | None = Field(
         None, description="The backend. Default: Kubernetes for TPU slices, this machine for the rest."
     )
@@ -52,6 +55,21 @@ def load_settings(**flags: str | Path | None) -> Settings:
         if name not in Settings.model_fields:
             raise InputError(f"{source}: unknown setting.", suggest(name, Settings.model_fields)) from None
         raise InputError(f"{source}: `{value}` is not valid.", f"{error['msg']}.") from None
+
+
+def save_settings(**values: str) -> None:
+    """The file's other settings and its comments stay."""
+    file, yaml, text = settings_file().resolve(), YAML(), io.StringIO()
+    yaml.width = 1000
+    try:
+        document = (yaml.load(file.read_bytes()) if file.exists() else None) or {}
+        spellings = {name.lower(): name for name in document}
+        document.update({spellings.get(name, name): value for name, value in values.items()})
+        yaml.dump(document, text)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text.getvalue(), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{file} cannot be written: {error.strerror}.", "Check its permissions.") from None
 
 
 def _read_file() -> dict[str, object]:

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def _client() -> storage.Client:
 
 class GcsPlace(Place):
     @property
-    def _bucket(self) -> str:
+    def bucket(self) -> str:
         return self.url.removeprefix(GCS).partition("/")[0]
 
     @property
@@ -47,16 +47,16 @@ class GcsPlace(Place):
     def _calling(self, *, absent_is_bucket: bool = False) -> Iterator[Any]:
         """Yields the object, and turns the client's errors into ours."""
         try:
-            if not self._bucket[:1].isalnum() or not self._bucket[-1:].isalnum():
+            if not self.bucket[:1].isalnum() or not self.bucket[-1:].isalnum():
                 raise InputError(f"`{self}` names no bucket.", "Write gs://BUCKET/PATH.")
-            yield _client().bucket(self._bucket).blob(self._key)
+            yield _client().bucket(self.bucket).blob(self._key)
         except exceptions.NotFound:
             if absent_is_bucket:
-                fix = f"Check its name, or create it: gcloud storage buckets create gs://{self._bucket}"
-                raise InputError(f"The bucket gs://{self._bucket} does not exist.", fix) from None
+                fix = f"Check its name, or create it: gcloud storage buckets create gs://{self.bucket}"
+                raise InputError(f"The bucket gs://{self.bucket} does not exist.", fix) from None
             raise FileNotFoundError(self.url) from None
         except (exceptions.Forbidden, exceptions.Unauthorized) as error:
-            fix = f"Grant roles/storage.objectUser on gs://{self._bucket} to you and to the pods' service account."
+            fix = f"Grant roles/storage.objectUser on gs://{self.bucket} to you and to the pods' service account."
             kind = StoreDenied if isinstance(error, exceptions.Forbidden) else StoreError
             raise kind(f"Access to {self} was denied: {error.message}", fix) from error
         except TransportError as error:
@@ -122,13 +122,20 @@ class GcsPlace(Place):
     def notes(self) -> dict[str, str]:
         with self._calling(absent_is_bucket=True):
             fields = "items(name,metadata),nextPageToken"
-            blobs = _client().list_blobs(self._bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
+            blobs = _client().list_blobs(self.bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
             return {blob.name.removeprefix(self._prefix): (blob.metadata or {}).get(_NOTE, "") for blob in blobs}
+
+    def members_with(self, roles: Collection[str]) -> set[str]:
+        """Who has one of them on the bucket itself. No one, if we may not look."""
+        with contextlib.suppress(FileNotFoundError, StoreError), self._calling() as blob:
+            policy = blob.bucket.get_iam_policy(requested_policy_version=3, retry=_RETRY)
+            return {member for binding in policy.bindings if binding["role"] in roles for member in binding["members"]}
+        return set()
 
     def _objects(self) -> dict[str, int]:
         with self._calling(absent_is_bucket=True):
             fields = "items(name,size),nextPageToken"
-            blobs = _client().list_blobs(self._bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
+            blobs = _client().list_blobs(self.bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
             return {blob.name.removeprefix(self._prefix): int(blob.size or 0) for blob in blobs}
 
     def files(self) -> dict[str, int]:
@@ -137,7 +144,7 @@ class GcsPlace(Place):
 
     def folders(self) -> list[str]:
         with self._calling(absent_is_bucket=True):
-            listing = _client().list_blobs(self._bucket, prefix=self._prefix, delimiter="/", retry=_RETRY)
+            listing = _client().list_blobs(self.bucket, prefix=self._prefix, delimiter="/", retry=_RETRY)
             return sorted(name.removeprefix(self._prefix)[:-1] for page in listing.pages for name in page.prefixes)
 
     def delete(self) -> None:

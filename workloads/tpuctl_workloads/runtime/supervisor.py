@@ -53,7 +53,7 @@ def read_recipe(host: Host) -> Recipe:
         message = (
             f"This image has tpuctl {__version__}, which does not understand `{dotted(error.errors()[0]['loc'])}`."
         )
-        raise InputError(message, "Build the image from the release that launches it.") from None
+        raise InputError(message, "Run `tpuctl image build --push` where you launch.") from None
 
 
 def claim_run(host: Host, recipe: Recipe, folder: RunFolder) -> None:

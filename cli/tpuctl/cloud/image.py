@@ -1,0 +1,112 @@
+"""Building the workload's image with docker, podman or buildah, and pushing it."""
+
+import logging
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tpuctl.cloud.image_context import DOCKERFILE, image_context, tag_of, write_context
+from tpuctl.spec.errors import InputError, TpuctlError, listed
+
+log = logging.getLogger(__name__)
+
+BUILDERS = ("docker", "podman", "buildah")
+_NAME = "tpuctl"
+_REGISTRY = re.compile(r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+)(:\d+)?(/[a-z0-9]+([._-]+[a-z0-9]+)*)*")
+_OUR_TAG = re.compile(rf"(?:^|/){_NAME}:(\d[\w.]*-[0-9a-f]{{12}})(-[0-9a-f]{{6}})?(@|$)")
+_DENIED = re.compile(r"unauthori[sz]ed|unauthenticated|denied|authentication required", re.IGNORECASE)
+
+
+class Image(BaseModel):
+    image: str  # with its digest, once it is pushed
+    built: bool  # or it was already there
+    pushed: bool
+    builder: str
+
+
+def build_image(registry: str | None, *, push: bool, base: str | None = None, builder: str | None = None) -> Image:
+    registry = _checked(registry, push)
+    if not (builder := next(filter(shutil.which, [builder] if builder else BUILDERS), None)):
+        raise TpuctlError(
+            f"Building an image needs {listed(BUILDERS)} on PATH.", "Install the one that you named, or any."
+        )
+    context = image_context()
+    name = f"{registry}/{_NAME}:{tag_of(context, base)}"
+    inspect = ["inspect", "--type", "image", name]
+    is_there = subprocess.run([builder, *inspect], capture_output=True).returncode == 0
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_there:
+            log.info("%s is already built.", name)
+        else:
+            write_context(context, folder := Path(scratch, "context"))
+            options = ["--layers"] * (builder == "buildah") + ["--build-arg", f"BASE={base}"] * bool(base)
+            # TPU hosts are x86-64, whatever builds the image.
+            _run(
+                builder,
+                "build",
+                "--platform",
+                "linux/amd64",
+                *options,
+                "-f",
+                f"{folder}/{DOCKERFILE}",
+                "-t",
+                name,
+                str(folder),
+            )
+        if push:
+            name += f"@{_push(builder, name, Path(scratch, 'digest'))}"
+    return Image(image=name, built=not is_there, pushed=push, builder=builder)
+
+
+def is_stale(image: str) -> bool:
+    """An image that `image build` made has the hash of its code in its tag."""
+    return bool((ours := _OUR_TAG.search(image)) and ours[1] != tag_of(image_context(), None))
+
+
+def warn_if_stale(image: str | None) -> None:
+    if image and is_stale(image):
+        message = (
+            "The image was built from another tpuctl than this one, and may not understand the recipe. To renew it: %s"
+        )
+        log.warning(message, "tpuctl image build --push")
+
+
+def _checked(registry: str | None, push: bool) -> str:
+    example = "REGION-docker.pkg.dev/PROJECT/REPOSITORY"
+    if push and not registry:
+        raise InputError("--push needs a registry.", f"Give --registry {example}, or set `registry`.")
+    if not _REGISTRY.fullmatch(name := (registry or "localhost").lower().removeprefix("https://").rstrip("/")):
+        raise InputError(f"`{registry}` is not a registry.", f"Write {example}, with no image name or tag.")
+    return name
+
+
+def _push(builder: str, name: str, digest_file: Path) -> str:
+    if builder != "docker":
+        _run(builder, "push", "--digestfile", str(digest_file), name)
+        return digest_file.read_text().strip()
+    if not (digest := re.search(r"digest: (sha256:[0-9a-f]{64})", _run(builder, "push", name))):
+        raise TpuctlError("docker did not say which digest it pushed.", "Try --builder podman or buildah.")
+    return digest[1]
+
+
+def _run(*command: str) -> str:
+    """Shows its output as progress, and returns the end of it."""
+    recent: deque[str] = deque(maxlen=20)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, errors="replace", **pipes) as process:  # type: ignore[call-overload]
+        for line in process.stdout:
+            sys.stderr.write(line)
+            recent.append(line)
+    if not process.returncode:
+        return "".join(recent)
+    fix = "Its own message is above."
+    if command[1] == "push" and _DENIED.search("".join(recent)):
+        host = command[-1].partition("/")[0]
+        fix = f"Log in. For Artifact Registry: gcloud auth configure-docker {host}"
+    raise TpuctlError(f"`{command[0]} {command[1]}` ended with status {process.returncode}.", fix)
