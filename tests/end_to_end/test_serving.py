@@ -169,10 +169,11 @@ def test_the_chat_page_answers_in_a_browser_and_shows_text_as_text(server):
         page.get_by_test_id("textbox").first.fill("Who?")
         page.get_by_test_id("textbox").first.press("Enter")
         expect(page.get_by_test_id("bot")).to_have_text(ANSWER.strip(), timeout=30_000)
-        page.get_by_test_id("textbox").first.fill("And then?")
-        page.get_by_test_id("textbox").first.press("Enter")
-        expect(page.get_by_test_id("bot")).to_have_count(2, timeout=30_000)
-        page.screenshot(path=server.cli.folder / "chat.png")
+        # A message sent before the answer has ended stays in the box, so it is sent until it is taken.
+        page.get_by_test_id("textbox").first.fill("<i>And</i> then?")
+        wait_for(lambda: page.keyboard.press("Enter") or page.get_by_test_id("user").count() > 1, 30, "the second turn")
+        expect(page.get_by_test_id("user").nth(1)).to_have_text("<i>And</i> then?")
+        expect(page.get_by_test_id("bot").nth(1)).to_be_attached(timeout=30_000)
         assert page.problems == []
 
 

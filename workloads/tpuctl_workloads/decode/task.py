@@ -102,7 +102,8 @@ class Decoding:
     def _rows_done(self, step: int) -> int:
         """By earlier attempts, unless the model, the settings or the prompts have changed since."""
         job = self._job
-        recipe = job.recipe.model_dump(include={"model", "seed", "train", "decode"}, exclude={"decode": {"batch_size"}})
+        keys, unused = {"model", "seed", "train", "decode"}, {"decode": {"batch_size"}}
+        recipe = job.recipe.model_dump(include=keys, exclude=unused, exclude_defaults=True)
         described = json.dumps([recipe, step, [file.size for file in self._files]], sort_keys=True)
         identity = hashlib.sha256(described.encode()).hexdigest()
         job.folder.attempt(job.host.attempt).record_decoding(identity)
