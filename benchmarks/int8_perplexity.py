@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def main():
         texts = [(REPOSITORY / name).read_text() for name in ("LICENSE", "docs/surviving.md", "docs/models.md")]
         (data := Path(folder, "text.jsonl")).write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))
         task = {"data": str(data), "batch_size": 2, "sequence_length": 512}
-        for model in (SMOLLM2, GPT2):
+        for model in sys.argv[1:] or (SMOLLM2, GPT2):
             for name, form in FORMS.items():
                 recipe = {"model": {"weights": f"hf://{model}", **form}, "slice": "cpu-1", "eval": task}
                 run = tpuctl.launch(tpuctl.Recipe.model_validate(recipe), output=Path(folder, "runs"))

@@ -7,7 +7,6 @@ import tokenizers
 
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.presets import PRESETS
-from tpuctl.spec.tasks import Prompt
 from tpuctl.store.documents import ChatDocument, TextDocument
 from tpuctl.store.model_source import ModelSource
 from tpuctl_workloads.data.encoder import Encoder
@@ -73,7 +72,7 @@ def test_a_chat_has_one_bos_and_only_the_assistant_counts(saved_tokenizer):
     encoder = encoder_for(saved_tokenizer("<s> $A"))
     assert encoder.document(ChatDocument(CHAT)).ids.tolist().count(BOS) == 1
     assert counted_text(encoder, ChatDocument(CHAT)) == "Hello</s>Hello again</s>"
-    assert encoder.prompt(Prompt(messages=CHAT[:1])) == [BOS, *b"user: Hi", EOS, *b"assistant: "]
+    assert encoder.prompt(CHAT[:1]) == [BOS, *b"user: Hi", EOS, *b"assistant: "]
 
 
 def test_the_bytes_tokenizer_and_its_hugging_face_form_agree(saved_tokenizer):
