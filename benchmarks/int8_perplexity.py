@@ -1,4 +1,4 @@
-"""Perplexity with weights in float32, bfloat16 and int8, by the eval task, on this project's licence and docs."""
+"""`python -m benchmarks.int8_perplexity [MODEL]`: with weights in float32, bfloat16 and int8, on our licence and docs."""
 
 import json
 import os

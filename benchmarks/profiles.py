@@ -15,7 +15,7 @@ from tests.support import TPUCTL, Cli
 _XPROF = (
     "import sys; from xprof.convert.raw_to_tool_data import xspace_to_tool_data as f; f(sys.argv[1:], 'hlo_stats', {})"
 )
-STEPS, OPS_A_STEP, CHIPS = 125, 10_000, 4
+STEPS, OPS_A_STEP, CHIPS = 145, 10_000, 4
 
 
 def measured(*command):
@@ -41,8 +41,8 @@ def traces(cli):
     # In a process of its own, since a child's peak memory starts from its parent's.
     subprocess.run([sys.executable, "-m", "benchmarks.profiles", built], check=True)
     long = [
-        "--set=train={steps: 290, checkpoint: false}",
-        "--set=profile.steps=280",
+        "--set=train={steps: 1350, checkpoint: false}",
+        "--set=profile.steps=1340",
         "--set=eval=null",
         "--set=decode=null",
     ]
