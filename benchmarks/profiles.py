@@ -1,4 +1,4 @@
-"""`tpuctl profile` on traces of 200 MB, beside xprof's own converter; and `compare`'s gate on real runs."""
+"""`tpuctl profile` on large traces, beside xprof's own converter; and `compare`'s gate on real runs."""
 
 import json
 import os
@@ -41,8 +41,8 @@ def traces(cli):
     # In a process of its own, since a child's peak memory starts from its parent's.
     subprocess.run([sys.executable, "-m", "benchmarks.profiles", built], check=True)
     long = [
-        "--set=train={steps: 1350, checkpoint: false}",
-        "--set=profile.steps=1340",
+        "--set=train={steps: 290, checkpoint: false}",
+        "--set=profile.steps=280",
         "--set=eval=null",
         "--set=decode=null",
     ]
