@@ -1,4 +1,4 @@
-"""`python -m benchmarks.int8_perplexity [MODEL]`: with weights in float32, bfloat16 and int8, on our licence and docs."""
+"""`python -m benchmarks.int8_perplexity [MODEL]`: weights in float32, bfloat16 and int8, on our own text."""
 
 import json
 import os
