@@ -20,6 +20,12 @@ class Goodput(BaseModel):
     seconds: dict[str, float]
 
 
+def _unmarked_seconds(beat: Heartbeat) -> float:
+    """The time since the attempt started that no phase has counted yet."""
+    assert beat.started
+    return max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
+
+
 def goodput_of(
     beats: dict[int, Heartbeat], launches: dict[int, datetime], waiting_until: datetime | None, *, is_running: bool
 ) -> Goodput:
@@ -35,7 +41,7 @@ def goodput_of(
         parts["queued"] += max((beat.started - since).total_seconds(), 0)
         for phase, spent in beat.seconds.items():
             parts[_PARTS.get(phase, phase)] += spent
-        unmarked = max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
+        unmarked = _unmarked_seconds(beat)
         is_live = is_running and number == numbers[-1]
         parts["stalled" if beat.phase == "training" and not is_live else _PARTS.get(beat.phase, beat.phase)] += unmarked
         restarts = [first for later in numbers if later > number and (first := beats[later].first_step)]
@@ -56,7 +62,7 @@ def timeline_of(beats: dict[int, Heartbeat | None], launched: datetime) -> dict[
     timeline = {}
     for number, beat in beats.items():
         if beat and beat.started:
-            unmarked = max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
+            unmarked = _unmarked_seconds(beat)
             last = "stalled" if beat.phase == "training" else beat.phase
             parts: defaultdict[str, float] = defaultdict(float)
             for phase, seconds in [*beat.seconds.items(), (last, unmarked)]:
