@@ -61,7 +61,8 @@ class KubeApi:
         return self._request(method, path, body, query)
 
     def _request(self, method: str, path: str, body: Any, query: dict[str, Any]) -> bytes:
-        headers = {"Accept": "application/json, */*", "Content-Type": "application/json"}
+        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json, */*", "Content-Type": kind}
         parameters = [(name, value) for name, value in query.items() if value is not None]
         try:
             call = self._client.param_serialize(
@@ -87,6 +88,10 @@ class KubeApi:
 
     def create(self, path: str, body: Any, *, dry_run: bool = False) -> Any:
         return json.loads(self.request("POST", path, body, fieldValidation="Strict", dryRun="All" if dry_run else None))
+
+    def apply(self, path: str, body: Any) -> None:
+        """Server-side apply: creates the object, or brings our fields of it up to date."""
+        self.request("PATCH", path, body, fieldManager="tpuctl", force="true")
 
     def delete(self, path: str, *, waits: bool = True) -> None:
         """If it `waits`, the object stays, marked as deleted, until all that it owns is gone."""

@@ -16,7 +16,7 @@ from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.names import jobset_name
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.resolution import host_shape_is_open, resolved
+from tpuctl.spec.resolution import host_shape_is_open, resolved, with_cluster_settings
 from tpuctl.spec.settings import Settings
 from tpuctl.spec.slices import Slice
 from tpuctl.store.logs import LogLine, timestamp
@@ -37,7 +37,7 @@ class KubernetesBackend:
         chips_per_host = settings.chips_per_host
         if not chips_per_host and host_shape_is_open(recipe):
             chips_per_host = _chips_per_node(api, recipe.slice.resolve())
-        recipe = resolved(recipe, chips_per_host)
+        recipe = resolved(with_cluster_settings(recipe, settings), chips_per_host)
         namespace = recipe.cluster.namespace or settings.namespace or api.default_namespace
         objects = RunObjects(api, namespace, jobset_name(folder.name, recipe.slice.resolve(), resume))
         if not api.get(JOBSET_API):

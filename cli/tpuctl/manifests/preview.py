@@ -7,7 +7,7 @@ from tpuctl.plan.search import with_choices_made
 from tpuctl.spec.errors import dotted, listed
 from tpuctl.spec.locations import GCS, RUN, is_local
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.resolution import resolved, run_name
+from tpuctl.spec.resolution import resolved, run_name, with_cluster_settings
 from tpuctl.spec.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,5 +31,5 @@ def preview(recipe: Recipe, name: str | None, settings: Settings) -> str:
     run = run_name(recipe, name)
     namespace = recipe.cluster.namespace or settings.namespace
     target = Target(run, f"{output.rstrip('/')}/{run}", image, namespace, log_image_for(recipe, settings.image))
-    recipe = with_choices_made(recipe)
+    recipe = with_choices_made(with_cluster_settings(recipe, settings))
     return render_manifests(resolved(recipe, settings.chips_per_host), target)
