@@ -22,6 +22,7 @@ CHIP_RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 RUN_FOLDER_KEY = "tpuctl/run-folder"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ACCELERATOR_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
+PLACEMENT_POLICY_LABEL = "cloud.google.com/placement-policy-name"
 # Annotations that the JobSet and Job controllers put on each pod. The last two are labels too.
 ATTEMPT_KEY = "jobset.sigs.k8s.io/restart-attempt"
 SLICE_KEY = "jobset.sigs.k8s.io/job-index"
@@ -146,7 +147,8 @@ def slice_labels(slice_: Slice) -> dict[str, str | None]:
     """The labels of the nodes that this slice is made of."""
     if not slice_.generation:
         return {}
-    return {ACCELERATOR_LABEL: slice_.generation.gke_accelerator, TOPOLOGY_LABEL: slice_.topology}
+    labels = {ACCELERATOR_LABEL: slice_.generation.gke_accelerator, TOPOLOGY_LABEL: slice_.topology}
+    return labels | ({PLACEMENT_POLICY_LABEL: slice_.placement_policy} if slice_.placement_policy else {})
 
 
 def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:

@@ -55,11 +55,11 @@ def changes_that_fit(recipe: Recipe, shape: ModelShape) -> list[Change]:
 
 def _rounder_batches(recipe: Recipe, settings: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """For a batch that cannot be split evenly."""
-    chips = recipe.slice.resolve().total_chips
-    if (train := recipe.train) and train.batch_size > chips and train.batch_size % chips:
-        rows = round(train.batch_size / chips)
+    devices = recipe.slice.resolve().total_devices
+    if (train := recipe.train) and train.batch_size > devices and train.batch_size % devices:
+        rows = round(train.batch_size / devices)
         for count in divisors(rows):
-            yield *settings, f"train.batch_size={rows * chips}", f"train.accumulate={count}"
+            yield *settings, f"train.batch_size={rows * devices}", f"train.accumulate={count}"
 
 
 def _fitted(recipe: Recipe, shape: ModelShape, what: str, settings: tuple[str, ...]) -> Change | None:
@@ -80,7 +80,7 @@ def _slice_setting(name: str, count: int) -> str:
 
 
 def _smaller_batches(recipe: Recipe, estimate: Estimate) -> Iterator[tuple[str, ...]]:
-    """Ever smaller, for the tasks that do not fit. A micro-batch below one row a chip would only be padded."""
+    """Ever smaller, for the tasks that do not fit. A micro-batch below one row a device would only be padded."""
     assert estimate.limit
     least = size_of(estimate.shards.mesh, BATCH)
     tight = {task for task in estimate.memory if not estimate.task_fits(task)}

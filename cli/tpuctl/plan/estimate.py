@@ -76,8 +76,8 @@ class Estimate:
 
     @cached_property
     def engines(self) -> dict[str, EngineSize]:
-        shape, chips = self.shards.shape, self.shards.slice.total_chips
-        return {name: task.engine_size(shape, chips) for name, task in self.recipe.generating.items()}
+        shape, devices = self.shards.shape, self.shards.slice.total_devices
+        return {name: task.engine_size(shape, devices) for name, task in self.recipe.generating.items()}
 
     @cached_property
     def _generating(self) -> Shards:

@@ -53,7 +53,7 @@ def _with_least_recomputation(full: Estimate) -> Estimate:
         return full  # Its memory is not known here.
     for remat in _LEAST_FIRST:
         estimate = Estimate(full.recipe, full.shards, remat)
-        is_modest = estimate.memory["train"]["activations"] * slice_.total_chips <= _CPU_BUDGET
+        is_modest = estimate.memory["train"]["activations"] * slice_.total_devices <= _CPU_BUDGET
         if estimate.fits if slice_.generation else is_modest:
             return estimate
     return full
@@ -65,10 +65,10 @@ def _weighted_seconds(estimate: Estimate) -> float:
 
 
 def _meshes(shape: ModelShape, slice_: Slice) -> Iterator[dict[str, int]]:
-    chips = slice_.chips
-    for tensor in (size for size in divisors(math.gcd(shape.heads, chips)) if size <= _LARGEST_TENSOR_AXIS):
-        for sequence in divisors(math.gcd(shape.heads // tensor, chips // tensor)):
-            for expert in divisors(math.gcd(shape.experts or 1, chips // tensor // sequence)):
-                rest = chips // tensor // sequence // expert
+    devices = slice_.devices
+    for tensor in (size for size in divisors(math.gcd(shape.heads, devices)) if size <= _LARGEST_TENSOR_AXIS):
+        for sequence in divisors(math.gcd(shape.heads // tensor, devices // tensor)):
+            for expert in divisors(math.gcd(shape.experts or 1, devices // tensor // sequence)):
+                rest = devices // tensor // sequence // expert
                 for data in divisors(rest):
                     yield {"data": data, "fsdp": rest // data, "expert": expert, "sequence": sequence, "tensor": tensor}

@@ -44,7 +44,7 @@ def _of_saves(estimate: Estimate, train: Train) -> Iterator[str]:
     # Copies along the data axis share the writing.
     of_host = (
         ((4 * shards.adapter or parts["weights"]) + parts["optimizer"])
-        * shards.slice.chips_per_host
+        * shards.slice.devices_per_host
         / shards.mesh["data"]
     )
     save = _SAVE_OVERHEAD_SECONDS + of_host / _WRITE_BANDWIDTH

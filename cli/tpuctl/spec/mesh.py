@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tpuctl.spec.errors import Problem, RecipeError, listed
 from tpuctl.spec.shapes import ModelShape
-from tpuctl.spec.slices import Slice, divisors
+from tpuctl.spec.slices import Slice, device_word, divisors
 
 # From the axis that needs the least bandwidth to the one that needs the most.
 AXES = ("data", "fsdp", "expert", "sequence", "tensor")
@@ -23,25 +23,28 @@ def describe_mesh(axes: Mapping[str, int]) -> str:
 
 def resolve_axes(given: Mapping[str, int], slice_: Slice) -> dict[str, int]:
     """The size of every axis within one slice."""
-    chips = f"the {slice_.chips} chips of {slice_.name}"
+    word = device_word(slice_.devices_per_chip)
+    devices = f"the {slice_.devices} {word}s of {slice_.name}"
+    if slice_.devices_per_chip > 1:
+        devices += f" ({slice_.devices_per_chip} a chip)"
     rest = [axis for axis, size in given.items() if size == REST]
     if len(rest) > 1:
-        message = f"{listed(rest, 'and')} cannot all take the rest of the chips."
+        message = f"{listed(rest, 'and')} cannot all take the rest of the {word}s."
         raise RecipeError(Problem(("parallelism", rest[1]), message, "Keep -1 on one axis; give the others a size."))
     fixed = {axis: size for axis, size in given.items() if size != REST}
-    fix = f"Use {listed(divisors(slice_.chips))}, or `parallelism: auto`."
-    if misfits := [(axis, size) for axis, size in fixed.items() if slice_.chips % size]:
-        raise RecipeError(*(Problem(("parallelism", a), f"{n} does not divide {chips}.", fix) for a, n in misfits))
+    fix = f"Use {listed(divisors(slice_.devices))}, or `parallelism: auto`."
+    if misfits := [(axis, size) for axis, size in fixed.items() if slice_.devices % size]:
+        raise RecipeError(*(Problem(("parallelism", a), f"{n} does not divide {devices}.", fix) for a, n in misfits))
     if not rest and "fsdp" not in given:
         rest = ["fsdp"]
     taken = math.prod(fixed.values())
-    if slice_.chips % taken or (not rest and taken != slice_.chips):
+    if slice_.devices % taken or (not rest and taken != slice_.devices):
         product = as_product(fixed)
-        fix = f"Make the axes multiply to {slice_.chips}; one axis may be -1, for the rest."
+        fix = f"Make the axes multiply to {slice_.devices}; one axis may be -1, for the rest."
         if slice_.count > 1:
             fix += " They describe one slice: slices multiply `data`."
-        raise RecipeError(Problem(("parallelism",), f"{product} is {taken}, which does not fit {chips}.", fix))
-    return dict.fromkeys(AXES, 1) | fixed | dict.fromkeys(rest, slice_.chips // taken)
+        raise RecipeError(Problem(("parallelism",), f"{product} is {taken}, which does not fit {devices}.", fix))
+    return dict.fromkeys(AXES, 1) | fixed | dict.fromkeys(rest, slice_.devices // taken)
 
 
 def split_problems(axes: Mapping[str, int], shape: ModelShape, slice_: Slice) -> list[Problem]:
@@ -51,12 +54,13 @@ def split_problems(axes: Mapping[str, int], shape: ModelShape, slice_: Slice) ->
     if shape.heads % ways:
         used = [axis for axis in ("tensor", "sequence") if axes[axis] > 1]
         product = as_product({axis: axes[axis] for axis in used})
-        fix = f"Make {' × '.join(used)} {listed(divisors(math.gcd(shape.heads, slice_.chips)))}."
+        fix = f"Make {' × '.join(used)} {listed(divisors(math.gcd(shape.heads, slice_.devices)))}."
         problems.append(Problem(("parallelism", used[0]), f"{product} does not divide the {shape.heads} heads.", fix))
     if axes["expert"] > 1 and not shape.experts:
-        problems.append(Problem(("parallelism", "expert"), "the model has no experts.", "Give those chips to `fsdp`."))
+        fix = f"Give those {device_word(slice_.devices_per_chip)}s to `fsdp`."
+        problems.append(Problem(("parallelism", "expert"), "the model has no experts.", fix))
     elif shape.experts % axes["expert"]:
         message = f"{axes['expert']} does not divide the {shape.experts} experts."
-        fix = f"Use {listed(divisors(math.gcd(shape.experts, slice_.chips)))}."
+        fix = f"Use {listed(divisors(math.gcd(shape.experts, slice_.devices)))}."
         problems.append(Problem(("parallelism", "expert"), message, fix))
     return problems

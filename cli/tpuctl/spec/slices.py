@@ -15,12 +15,14 @@ type Topology = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Generation:
+    """Its figures are those of a whole chip."""
+
     name: str
     cores_per_chip: int  # what a slice's name counts
     gke_accelerator: str
     machine_family: str
     hbm_bytes: int
-    peak_flops: float  # bfloat16, a chip
+    peak_flops: float  # bfloat16
     topologies: tuple[Topology, ...]  # the shapes that are not made of 4x4x4 cubes
     max_chips: int
     reserved_hbm_bytes: int  # that the compiler leaves to the runtime
@@ -29,10 +31,13 @@ class Generation:
     hbm_bandwidth: float
     link_bandwidth: float
     network_bandwidth: float
+    devices_per_chip: int = 1  # as JAX shows them; each has an equal part of the memory and of the FLOPs
+    needs_placement_policy: bool = False  # for a pool of several hosts
 
     @property
     def usable_hbm_bytes(self) -> int:
-        return self.hbm_bytes - self.reserved_hbm_bytes
+        """Of one device."""
+        return (self.hbm_bytes - self.reserved_hbm_bytes) // self.devices_per_chip
 
     @property
     def dimensions(self) -> int:
@@ -46,6 +51,7 @@ _V4 = (1290 * 2**20, 128, 1200e9, 45e9, 6.25e9)
 _V5E = (260 * 2**20, 128, 819e9, 50e9, 3.125e9)
 _V5P = (0, 128, 2765e9, 100e9, 6.25e9)
 _V6E = (775 * 2**20, 256, 1638e9, 100e9, 12.5e9)
+_TPU7X = (2 * 1294 * 2**20, 256, 7380e9, 100e9, 12.5e9)
 
 GENERATIONS = {
     generation.name: generation
@@ -54,13 +60,21 @@ GENERATIONS = {
         Generation("v5e", 1, "tpu-v5-lite-podslice", "ct5lp-hightpu", 16 * GIB, 197e12, _FLAT, 256, *_V5E),
         Generation("v5p", 2, "tpu-v5p-slice", "ct5p-hightpu", 95 * GIB, 459e12, _BELOW_A_CUBE, 6144, *_V5P),
         Generation("v6e", 1, "tpu-v6e-slice", "ct6e-standard", 32 * GIB, 918e12, _FLAT, 256, *_V6E),
+        Generation(
+            *("tpu7x", 2, "tpu7x", "tpu7x-standard", 192 * GIB, 2307e12, ((1, 1, 1), *_BELOW_A_CUBE), 9216, *_TPU7X),
+            devices_per_chip=2,
+            needs_placement_policy=True,
+        ),
     )
 }
 
 
 @dataclass(frozen=True)
 class Slice:
-    """`count` slices of one shape. `chips` and `hosts` are those of one slice."""
+    """`count` slices of one shape. `chips`, `devices` and `hosts` are those of one slice.
+
+    Kubernetes and prices count chips; JAX and the mesh count devices.
+    """
 
     name: str
     platform: Literal["tpu", "cpu", "gpu"]
@@ -83,6 +97,29 @@ class Slice:
         return self.chips * self.count
 
     @property
+    def devices_per_chip(self) -> int:
+        return self.generation.devices_per_chip if self.generation else 1
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.devices_per_chip
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.chips_per_host * self.devices_per_chip
+
+    @property
+    def total_devices(self) -> int:
+        return self.devices * self.count
+
+    @property
+    def placement_policy(self) -> str | None:
+        """The workload policy that its node pools are made with. The name is XPK's, so that its clusters match."""
+        if self.generation and self.generation.needs_placement_policy and self.hosts > 1:
+            return f"{self.name}-{self.topology}-placement-policy"
+        return None
+
+    @property
     def machine_type(self) -> str | None:
         return f"{self.generation.machine_family}-{self.chips_per_host}t" if self.generation else None
 
@@ -100,6 +137,11 @@ class SliceError(InputError):
     def __init__(self, field: str, message: str, fix: str) -> None:
         super().__init__(message, fix)
         self.field = field
+
+
+def device_word(devices_per_chip: int) -> str:
+    """What messages call one place in the mesh."""
+    return "chip" if devices_per_chip == 1 else "device"
 
 
 def resolve_slice(name: str, count: int = 1, topology: str | None = None, chips_per_host: int | None = None) -> Slice:
@@ -122,11 +164,11 @@ def resolve_slice(name: str, count: int = 1, topology: str | None = None, chips_
 
 
 def common_slices() -> list[Slice]:
-    """The slices whose chips are a power of two. Other multiples of 64 chips are valid on v4 and v5p."""
+    """The slices whose chips are a power of two. Other multiples of 64 chips are valid on v4, v5p and tpu7x."""
     return [
         _tpu_slice(generation, chips * generation.cores_per_chip, 1, None, None)
         for generation in GENERATIONS.values()
-        for chips in (2**power for power in range(13))
+        for chips in (2**power for power in range(14))
         if _topologies(generation, chips)
     ]
 

@@ -27,6 +27,7 @@ _LIBTPU_FLAGS = {
     ),
     "v5p": (_ASYNC_GATHERS, *_GATHERS_ON_SPARSE_CORES, *_OVERLAPPED_GRADIENT_SUMS),
     "v6e": (_ASYNC_GATHERS, *_GATHERS_ON_SPARSE_CORES),
+    "tpu7x": (),  # Its collectives run on the SparseCores by default.
 }
 LIBTPU_ARGS = "LIBTPU_INIT_ARGS"
 

@@ -71,7 +71,7 @@ def main(request_file: str, report_file: str) -> None:
         jax.config.update("jax_default_matmul_precision", "highest")
     slice_ = recipe.slice.resolve()
     devices = devices_of(slice_)
-    check_devices(slice_, devices[0].device_kind, len(devices), slice_.chips_per_host)
+    check_devices(slice_, devices[0].device_kind, len(devices), slice_.devices_per_host)
     layout = Layout.of(devices, recipe.parallelism.resolve(slice_), slice_.count)
     caches = {ENGINE_STEPS[task][1]: each.cache for task, each in engine_programs(recipe, shape, layout).items()}
     lowered = lowered_steps(recipe, shape, layout)

@@ -20,9 +20,10 @@ from tpuctl_workloads.train.step import TrainStep, evaluate_batch
 
 
 def devices_of(slice_: Slice) -> list[Any]:
-    """The TPU compiler's description of the slice's chips."""
+    """The TPU compiler's description of the slice's devices."""
     assert slice_.generation
-    options: dict[str, Any] = {"chip_config_name": "megacore"} if slice_.generation.cores_per_chip == 2 else {}
+    cores_are_fused = slice_.generation.cores_per_chip > slice_.devices_per_chip
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if cores_are_fused else {}
     if slice_.chips == 1:
         options["chips_per_host_bounds"] = (1, 1, 1)
     name = f"{slice_.generation.name}:{slice_.topology}"

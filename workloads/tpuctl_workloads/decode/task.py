@@ -66,7 +66,7 @@ class Decoding:
         limit, longest = task.max_length or job.model.shape.max_positions, 0
         for number, row in enumerate(self._inline):
             longest = max(longest, len(self._encode(f"decode.prompts[{number}]", row, limit)))
-        self._size = task.engine_size(job.model.shape, job.slice.total_chips, longest)
+        self._size = task.engine_size(job.model.shape, job.slice.total_devices, longest)
         self._first_token_seconds, self._refused = array("f"), 0
 
     def run(self, generator: Generator, step: int) -> None:

@@ -10,7 +10,7 @@ import jax
 from tpuctl.spec.cluster import Deadlines
 from tpuctl.spec.errors import TpuctlError
 from tpuctl.spec.host import LOOPBACK, Host
-from tpuctl.spec.slices import Slice
+from tpuctl.spec.slices import Slice, device_word
 from tpuctl.spec.tuning import LIBTPU_ARGS, libtpu_arguments
 from tpuctl_workloads.layout import DEVICE_KINDS
 from tpuctl_workloads.runtime.failures import WrongDevicesError
@@ -53,16 +53,17 @@ def start_jax(slice_: Slice, host: Host, deadlines: Deadlines) -> None:
 
 def check_devices(slice_: Slice, kind: str, count: int, local_count: int) -> None:
     right_kind = not slice_.generation or kind in DEVICE_KINDS[slice_.generation.name]
-    if not right_kind or (count, local_count) != (slice_.total_chips, slice_.chips_per_host):
+    if not right_kind or (count, local_count) != (slice_.total_devices, slice_.devices_per_host):
+        word = device_word(slice_.devices_per_chip)
         message = (
-            f"The recipe names {slice_}: {slice_.total_chips} chips, {slice_.chips_per_host} a host. "
+            f"The recipe names {slice_}: {slice_.total_devices} {word}s, {slice_.devices_per_host} a host. "
             f"JAX found {count} of kind {kind}, {local_count} on this host."
         )
         raise WrongDevicesError(message, "Make `slice` and its `chips_per_host` match the hardware.")
 
 
 def peak_memory_bytes() -> int:
-    """Of the fullest chip on this host. CPU devices keep no count, so there it is the process's."""
+    """Of the fullest device on this host. CPU devices keep no count, so there it is the process's."""
     peaks = [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]
     return max(
         peaks, default=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

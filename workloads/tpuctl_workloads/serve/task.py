@@ -54,7 +54,7 @@ class Serving:
 
     def run(self, generator: Generator) -> None:
         job, task = self._job, self._task
-        session = generator.warmed_up(task.engine_size(job.model.shape, job.slice.total_chips))
+        session = generator.warmed_up(task.engine_size(job.model.shape, job.slice.total_devices))
         if job.host.index:
             if self._socket:
                 health = FastAPI(openapi_url=None)
