@@ -55,6 +55,16 @@ def test_a_tpu_trace_gives_where_one_step_goes_on_one_chip(tmp_path, capfd):
     assert kinds(summary) == [] and capfd.readouterr().err == ""
 
 
+def test_on_tpu7x_a_wait_for_a_sparse_cores_gather_is_a_collective_and_each_core_a_device(tmp_path):
+    step = [("fusion.7", 0, 5), ("all-gather.70.cloned.1.call-done", 5, 3), ("copy.799.cloned.1.call-done", 8, 1)]
+    ops = {"XLA Ops": [(name, 10 * number + start, length) for number in range(4) for name, start, length in step]}
+    cores = b"".join(plane(f"/device:TPU:{core}", ops, core, "TPU v7x") for core in range(2))
+    sparse_core = plane("/device:TPU:0 SparseCore 0", {"XLA Ops": [("fusion.8", 0, 40)]}, 2)
+    summary = summary_of(tmp_path, cores + sparse_core + host())
+    assert (summary.breakdown["computation"], summary.breakdown["collectives"]) == pytest.approx((0.006, 0.003))
+    assert (summary.top_ops[0].name, summary.top_ops[0].seconds) == ("fusion.7", pytest.approx(0.005))
+
+
 @pytest.mark.parametrize(
     ("trace", "kind", "fix"),
     [

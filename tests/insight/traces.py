@@ -13,15 +13,20 @@ OPS = {
     "fusion.7": (f"{_TRAIN}/jvp()/while/body/mlp/dot_general", "convolution fusion"),
     "fusion.8": (f"{_TRAIN}/transpose(jvp())/checkpoint/rematted_computation/attention/mul", "loop fusion"),
     "all-gather-done.2": (f"{_TRAIN}/transpose(jvp())/mlp/sharding_constraint", "all-gather-done"),
+    "all-gather.70.cloned.1.call-done": (f"{_TRAIN}/jvp()/while/body/mlp/convert_element_type", "async-done"),
+    "copy.799.cloned.1.call-done": (f"{_TRAIN}/jvp()/while/body/attention/transpose", "async-done"),
 }
 
 
-def plane(name, lines, number=0):
+def plane(name, lines, number=0, device_type=None):
     """`lines` have events as (name, start, length), in milliseconds. `train` events are JAX's step annotations."""
     kinds = {kind: key for key, kind in enumerate(dict.fromkeys(e[0] for events in lines.values() for e in events), 1)}
     parts = [
         f'stat_metadata {{ key: {key} value {{ id: {key} name: "{stat}" }} }}' for key, stat in enumerate(_STATS, 1)
     ]
+    if device_type:
+        parts.append('stat_metadata { key: 99 value { id: 99 name: "device_type_string" } }')
+        parts.append(f'stats {{ metadata_id: 99 str_value: "{device_type}" }}')
     for kind, key in kinds.items():
         described = f"name: {json.dumps(kind)}"
         if op := OPS.get(kind.partition("_")[0]):

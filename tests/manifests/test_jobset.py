@@ -62,6 +62,21 @@ def test_a_job_is_a_slice_and_a_pod_is_a_host(slice_, slices, hosts, chips, acce
     assert env_of(jobset)["JAX_PLATFORMS"].startswith("tpu")
 
 
+@pytest.mark.parametrize(
+    ("slice_", "hosts", "topology", "policy"),
+    [("tpu7x-8", 1, "2x2x1", None), ("{type: tpu7x-32, count: 2}", 4, "2x2x4", "tpu7x-32-2x2x4-placement-policy")],
+)
+def test_a_tpu7x_pod_asks_for_chips_and_on_several_hosts_for_its_policy(slice_, hosts, topology, policy):
+    config_map, jobset = rendered(f"slice={slice_}")
+    (container,) = pod_of(jobset)["containers"]
+    assert (job_of(jobset)["parallelism"], container["resources"]) == (hosts, {"limits": {"google.com/tpu": 4}})
+    assert pod_of(jobset)["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": "tpu7x",
+        "cloud.google.com/gke-tpu-topology": topology,
+    } | ({"cloud.google.com/placement-policy-name": policy} if policy else {})
+    assert json.loads(config_map["data"]["recipe.json"])["parallelism"]["fsdp"] == 8 * hosts
+
+
 def test_pods_are_unprivileged_and_fail_as_a_whole():
     _, jobset = rendered("cluster.restarts=7")
     job, pod = job_of(jobset), pod_of(jobset)

@@ -116,6 +116,26 @@ def test_time_chip_hours_and_cost_follow_from_the_step():
     assert 0.2 < plan.tasks["train"].mfu < 0.8
 
 
+def test_on_tpu7x_the_mesh_and_the_memory_count_devices_and_the_cost_chips():
+    same = ("train.steps=3600", "train.remat=full", "decode.prompts=[hello]")
+    plan, on_eight_chips = planned("slice=tpu7x-8", *same, price={"tpu7x": 10}), planned(*same)
+    assert (plan.parallelism["fsdp"], plan.devices_per_chip, plan.hbm_limit_bytes) == (8, 2, 97010 * 2**20)
+    assert [task.memory for task in plan.tasks.values()] == [task.memory for task in on_eight_chips.tasks.values()]
+    assert plan.chip_hours == pytest.approx(4 * plan.seconds / 3600)
+    assert plan.cost == pytest.approx(10 * plan.chip_hours)
+    # A device has half of a chip's 2,307 TFLOP/s, to a v6e chip's 918.
+    busy = [each.tasks["train"].busy_seconds["computation"] for each in (on_eight_chips, plan)]
+    assert busy[0] / busy[1] == pytest.approx(2307 / 2 / 918) and 0.2 < plan.tasks["train"].mfu < 0.8
+
+
+def test_a_tpu7x_mesh_multiplies_to_its_devices():
+    assert math.prod(planned("slice=tpu7x-2", "parallelism=auto", "train.lora.rank=8").parallelism.values()) == 2
+    with pytest.raises(tpuctl.InputError, match=r"fsdp 4 is 4, which does not fit the 8 devices of tpu7x-8 \(2 a chip"):
+        planned("slice=tpu7x-8", "parallelism={fsdp: 4}")
+    recipe = load("gpt3-6b-v6e8", ["slice=tpu7x-8", "parallelism={data: 2, fsdp: 2, tensor: 2}"])
+    assert shrunk(recipe, recipe.model.shape()).slice.type == "cpu-8"
+
+
 def test_slices_are_ranked_by_cost_and_each_fits_with_its_flags():
     options = planned(slices=True, price={"v5e": 1, "v6e": 100}).slices
     costs = [option.cost for option in options if option.cost is not None]

@@ -19,6 +19,13 @@ def test_other_devices_than_the_recipe_names_are_refused(found):
         check_devices(resolve_slice("v5e-8"), *found)
 
 
+@pytest.mark.parametrize("found", [("TPU7x", 8, 4), ("TPU7x", 16, 4), ("TPU v5p", 16, 8)])
+def test_a_tpu7x_chip_must_show_as_two_devices(found):
+    check_devices(resolve_slice("tpu7x-16"), "TPU7x", 16, 8)
+    with pytest.raises(WrongDevicesError, match="names tpu7x-16: 16 devices, 8 a host"):
+        check_devices(resolve_slice("tpu7x-16"), *found)
+
+
 @pytest.mark.parametrize(
     ("error", "code"),
     [

@@ -12,6 +12,8 @@ from tpuctl.spec.loading import load, shipped_recipes
 from tpuctl.spec.slices import resolve_slice
 from tpuctl_workloads.ahead.steps import devices_of
 from tpuctl_workloads.ahead.traffic import largest_copy, traffic_of
+from tpuctl_workloads.layout import Layout
+from tpuctl_workloads.runtime.startup import check_devices
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +133,29 @@ def test_the_count_of_bytes_notices_a_copy_and_a_gather():
     assert figures(out_shardings=NamedSharding(mesh, P()))[1] >= 4
 
 
+@pytest.mark.parametrize(("name", "count"), [("tpu7x-2", 1), ("tpu7x-8", 1), ("tpu7x-16", 2), ("tpu7x-128", 1)])
+def test_the_compiler_shows_a_tpu7x_chip_as_two_devices_which_make_a_mesh(name, count):
+    devices = devices_of(slice_ := resolve_slice(name, count))
+    first_host = [each for each in devices[: slice_.devices] if each.process_index == 0]
+    check_devices(slice_, devices[0].device_kind, len(devices), len(first_host))
+    layout = Layout.of(devices, {"fsdp": slice_.devices // 2, "tensor": 2}, count)
+    assert layout.generation == "tpu7x"
+    assert all(one.coords == other.coords for one, other in layout.mesh.devices.reshape(-1, 2))
+
+
+def test_a_tpu7x_device_holds_what_the_plan_allows_and_no_more():
+    slice_ = resolve_slice("tpu7x-8")
+    sharding = NamedSharding(Mesh(devices_of(slice_)[:1], "x"), P())
+
+    def hold(mebibytes):
+        array = jax.ShapeDtypeStruct((mebibytes, 256, 1024), "float32", sharding=sharding)
+        jax.jit(lambda a: a + 1, donate_argnums=0).lower(array).compile()
+
+    hold(limit := slice_.generation.usable_hbm_bytes // 2**20)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        hold(limit + 1)
+
+
 def test_the_compilers_own_out_of_memory_error_is_understood():
     changes = ("model=llama2-7b", "slice=v5e-1", "train.sequence_length=128", "train.batch_size=1", "decode=null")
     plan = compiled("gemma3-v5e8", *changes)
@@ -155,3 +180,19 @@ def test_a_bad_libtpu_flag_is_found(flag, says):
 @pytest.mark.parametrize("recipe", TPU_RECIPES)
 def test_every_shipped_recipe_fits_its_slice_at_full_size(recipe):
     assert_fits(compiled(recipe))
+
+
+@pytest.mark.tpu_compile
+def test_on_tpu7x_the_gemma3_recipe_takes_the_memory_that_is_estimated():
+    plan = compiled("gemma3-v5e8", "slice=tpu7x-8")
+    assert_fits(plan)
+    assert plan.compiled["train"]["aliased_bytes"] == pytest.approx(12 * 1e9 / 8, rel=0.01)
+    assert sum(plan.tasks["train"].memory.values()) == pytest.approx(plan.hbm_bytes, rel=0.15)
+
+
+@pytest.mark.tpu_compile
+def test_on_two_tpu7x_slices_the_experts_kernel_compiles():
+    changes = ("model=gpt-oss-20b", "slice={type: tpu7x-16, count: 2}", "parallelism={expert: 2}", "decode=null")
+    plan = compiled("gemma3-v5e8", *changes, "train.sequence_length=512", *FEW_LAYERS)
+    assert_fits(plan)
+    assert has_kernel(plan.compiled["train"], "gmm")

@@ -14,7 +14,7 @@ from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
 from tpuctl.spec.settings import Settings
 from tpuctl.spec.shapes import ModelShape
-from tpuctl.spec.slices import GIB
+from tpuctl.spec.slices import GIB, device_word
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,8 @@ def planned_for_launch(recipe: Recipe, settings: Settings, *, force: bool) -> Re
     if not recipe.slice.resolve().generation:
         return chosen
     plan = plan_of(recipe, Estimate.of(chosen, shape), {})
-    needs = f"about {plan.hbm_bytes / GIB:.2f} GiB of a chip's {(plan.hbm_limit_bytes or 0) / GIB:.2f}"
+    word = device_word(plan.devices_per_chip)
+    needs = f"about {plan.hbm_bytes / GIB:.2f} GiB of a {word}'s {(plan.hbm_limit_bytes or 0) / GIB:.2f}"
     if not (plan.fits or plan.is_close or force):
         fixes = [f"{change.what}: {as_flags(change.set)}" for change in plan.changes]
         raise InputError(

@@ -14,7 +14,7 @@ from tpuctl.plan.report import Option, Plan, TaskPlan, checked_prices
 from tpuctl.spec.loading import load
 from tpuctl.spec.mesh import describe_mesh
 from tpuctl.spec.settings import load_settings
-from tpuctl.spec.slices import GIB
+from tpuctl.spec.slices import GIB, device_word
 
 _STEPS = {"train": "a step", "eval": "a batch", "decode": "a token", "serve": "a token"}
 _BOUNDS = {"hbm": "HBM bandwidth", "ici": "the links between chips (ICI)", "network": "the network between slices"}
@@ -63,7 +63,7 @@ def _print_plan(found: Plan) -> None:
     rows.append(["estimate", *(_gib(sum(task.memory.values())) for task in found.tasks.values())])
     if found.compiled:
         rows.append(["compiler", *(_gib(task.hbm_bytes) for task in found.tasks.values())])
-    print_table(["peak GiB a chip", *found.tasks], rows)
+    print_table([f"peak GiB a {device_word(found.devices_per_chip)}", *found.tasks], rows)
     click.echo(f"\n{_verdict(found)}")
     for change in found.changes:
         speed = f", about {duration(change.seconds)}" if change.seconds else ""
@@ -84,7 +84,8 @@ def _print_plan(found: Plan) -> None:
 def _verdict(found: Plan) -> str:
     if not found.hbm_limit_bytes:
         return "A limit and a speed are known only for TPUs: add --set slice=v5e-8, say."
-    share = f"{_gib(found.hbm_bytes)} of {_gib(found.hbm_limit_bytes)} GiB a chip"
+    share = f"{_gib(found.hbm_bytes)} of {_gib(found.hbm_limit_bytes)} GiB a {device_word(found.devices_per_chip)}"
+    share += f" ({found.devices_per_chip} a chip)" * (found.devices_per_chip > 1)
     if found.fits:
         return f"It fits, by the {found.source}: {share}."
     if found.is_close:
@@ -116,7 +117,8 @@ def _print_compiled(found: Plan) -> None:
     ]
     if rows:
         click.echo()
-        print_table(["compiled, a chip", "temporary GiB", "TFLOPs", "sends", "in"], rows)
+        heading = f"compiled, a {device_word(found.devices_per_chip)}"
+        print_table([heading, "temporary GiB", "TFLOPs", "sends", "in"], rows)
     for step, figures in found.compiled.items():
         if "error" in figures:
             click.echo(f"\nOf the {step} step the compiler says: {figures['error']['message']}")

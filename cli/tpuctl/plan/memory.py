@@ -1,4 +1,4 @@
-"""A chip's memory at the fullest moment of each task, in bytes by part.
+"""A device's memory at the fullest moment of each task, in bytes by part.
 
 Weights, optimizer, gradients, kept activations and the cache follow from the shapes exactly. What one layer has alive
 at once is the compiler's choice, and is counted here as it usually falls out.
@@ -81,7 +81,7 @@ def eval_memory(shards: Shards, rows: int, length: int, train: Train | None, *, 
 
 
 def generation_memory(shards: Shards, size: EngineSize, adapter_rank: int) -> Parts:
-    """At the longest prefill. Its tokens go to the weights' shards, so a chip sees those of all its slice's groups."""
+    """At the longest prefill. Tokens go to the weights' shards, so a device sees those of all its slice's groups."""
     shape, c, mesh = shards.shape, shards.value_bytes, shards.mesh
     chunk, sharers = size.buckets[-1], mesh["fsdp"] * mesh["expert"]
     mlp = 2 * shape.mlp_width * (shape.experts or 1) // (mesh["tensor"] * mesh["expert"])
@@ -132,13 +132,13 @@ def _gathered_table(shards: Shards, tokens: int) -> int:
 
 
 def _features(shards: Shards, name: str) -> int:
-    """Of a projection's output, for each of a chip's tokens."""
+    """Of a projection's output, for each of a device's tokens."""
     size = shards.shape.width if name in ("out", "down") else shards.projections.get(name, 0)
     return size // shards.mesh["tensor"] if name in shards.projections else 0
 
 
 def _attention_values(shards: Shards) -> tuple[int, int, int]:
-    """For each of a chip's tokens: its heads, and the values of its queries and of its keys as the kernel has them."""
+    """For each of a device's tokens: its heads, and the values of its queries and keys as the kernel has them."""
     shape, ways, sequence = shards.shape, size_of(shards.mesh, HEADS), shards.mesh["sequence"]
     head = round_up(shape.head_dim, TPU_LANES) if shards.slice.generation else shape.head_dim
     heads = shape.heads // ways * sequence
@@ -146,7 +146,7 @@ def _attention_values(shards: Shards) -> tuple[int, int, int]:
 
 
 def _expert_rows(shards: Shards, tokens: int) -> int:
-    """Every chip has room for all the choices of its expert axis, since no token is dropped."""
+    """Every device has room for all the choices of its expert axis, since no token is dropped."""
     return tokens * shards.mesh["expert"] * shards.shape.experts_per_token
 
 

@@ -48,9 +48,10 @@ class Plan(BaseModel):
     fits: bool
     is_close: bool  # only the compiler can tell
     source: Literal["estimate", "compiler"]
-    hbm_bytes: int
+    hbm_bytes: int  # of one device, as is all memory here
     hbm_limit_bytes: int | None
     slice: str
+    devices_per_chip: int
     parallelism: dict[str, int]
     remat: str | None
     parameters: int
@@ -83,6 +84,7 @@ def plan_of(
         hbm_bytes=max(task.hbm_bytes for task in tasks.values()),
         hbm_limit_bytes=estimate.limit,
         slice=str(estimate.shards.slice),
+        devices_per_chip=estimate.shards.slice.devices_per_chip,
         parameters=estimate.shards.shape.parameters,
         tasks=tasks,
         assumes_prompts=bool(recipe.serve or (recipe.decode and recipe.decode.prompts_file)),

@@ -1,4 +1,4 @@
-"""What one chip holds of a model and of a batch, on a given mesh."""
+"""What one device holds of a model and of a batch, on a given mesh."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,11 @@ _SUBLANES = 8
 
 @dataclass(frozen=True)
 class TableUse:
-    """A vocabulary table where it meets a batch's tokens, on one chip."""
+    """A vocabulary table where it meets a batch's tokens, on one device."""
 
     rows: int
     resting_rows: int
-    sharers: int  # chips whose tokens come to these rows
+    sharers: int  # devices whose tokens come to these rows
 
     @property
     def travels(self) -> bool:
@@ -132,12 +132,12 @@ class Shards:
         return round_up(of_sequence, math.lcm(size_of(self.mesh, HEADS), TPU_LANES if self.slice.generation else 1))
 
     def tokens(self, rows: int, length: int) -> int:
-        """That this chip sees inside a layer. Between layers the tensor axis splits them too."""
+        """That this device sees inside a layer. Between layers the tensor axis splits them too."""
         return self.rows(rows) * self.length(length) // self.mesh["sequence"]
 
     @property
     def kv_heads(self) -> int:
-        """Of one chip, after they are repeated until every chip has its own."""
+        """Of one device, after they are repeated until every device has its own."""
         ways = size_of(self.mesh, HEADS)
         return math.lcm(self.shape.kv_heads, ways) // ways
 

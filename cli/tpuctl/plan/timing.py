@@ -30,7 +30,7 @@ class Timing:
 
 
 def train_timing(shards: Shards, train: Train, remat: str) -> Timing:
-    shape, chip, c, mesh = shards.shape, _chip(shards), shards.value_bytes, shards.mesh
+    shape, device, c, mesh = shards.shape, _device(shards), shards.value_bytes, shards.mesh
     tokens = shards.tokens(train.batch_size // train.accumulate, train.sequence_length)
     kept = KEPT.get(remat)
     passes = 2 if train.lora else 3
@@ -46,7 +46,7 @@ def train_timing(shards: Shards, train: Train, remat: str) -> Timing:
     touched = 8 * shape.width + 4 * shape.heads * shape.head_dim + 3 * shape.mlp_width * (shape.experts_per_token or 1)
     values = shape.layers * touched * (3 + (kept is not None)) * c + 4 * FLOAT32 * shape.padded_vocab_size
     layer_bytes = c * shape.layers * sum(shards.gathered_weights)
-    memory = (tokens * values / mesh["tensor"] + passes * layer_bytes) / chip.hbm_bandwidth
+    memory = (tokens * values / mesh["tensor"] + passes * layer_bytes) / device.hbm_bandwidth
 
     gathers = _collective(shards, size_of(mesh, STORAGE), layer_bytes * passes, shape.layers * passes * 7)
     exchanges = shape.layers * (2 + (kept is not None))
@@ -56,9 +56,9 @@ def train_timing(shards: Shards, train: Train, remat: str) -> Timing:
     trained = c * (shards.adapter or shards.layer_weights + shards.tables)
     sums = _collective(shards, shards.axes["data"], 2 * trained, shape.layers)
     slices = shards.slice.count
-    network = 2 * trained * (slices - 1) / slices / shards.axes["data"] / chip.network_bandwidth
+    network = 2 * trained * (slices - 1) / slices / shards.axes["data"] / device.network_bandwidth
     micro_batch = max(compute + memory, gathers + sums, network) + blocking
-    update = 7 * FLOAT32 * trained / c / chip.hbm_bandwidth
+    update = 7 * FLOAT32 * trained / c / device.hbm_bandwidth
     busy = {"computation": compute, "hbm": memory, "ici": gathers + sums + blocking, "network": network}
     parts = {name: train.accumulate * seconds + update * (name == "hbm") for name, seconds in busy.items()}
     return Timing(train.accumulate * micro_batch + update, parts)
@@ -76,7 +76,7 @@ def forward_timing(shards: Shards, rows: int, length: int) -> Timing:
         1 - (1 - shape.experts_per_token / shape.experts) ** (tokens * shards.mesh["expert"]) if shape.experts else 1
     )
     unread = c * shape.layers * sum(shards.gathered_weights[-3:]) * (1 - reached)
-    memory = (layer_bytes - unread + c * shards.table) / _chip(shards).hbm_bandwidth
+    memory = (layer_bytes - unread + c * shards.table) / _device(shards).hbm_bandwidth
     gathers = _collective(shards, size_of(shards.mesh, STORAGE), layer_bytes, 7 * shape.layers)
     blocking = _activation_exchanges(shards, tokens, shape.layers)
     parts = {"computation": compute, "hbm": memory, "ici": gathers + blocking, "network": 0}
@@ -101,7 +101,7 @@ def _engine_call(shards: Shards, tokens: int, head: int, other_bytes: int) -> Ti
     shape, mesh, c = shards.shape, shards.mesh, shards.value_bytes
     layer = shape.width * (sum(shards.projections.values()) + 3 * shape.mlp_width * shape.experts)
     compute = tokens * _matmul_seconds(shards, shape.layers * layer + head) / mesh["sequence"]
-    memory = (shards.layer_bytes + other_bytes) / _chip(shards).hbm_bandwidth
+    memory = (shards.layer_bytes + other_bytes) / _device(shards).hbm_bandwidth
     gathered = tokens * mesh["fsdp"] * mesh["expert"]
     features = sum(shards.projections.values()) + 2 * shape.mlp_width * shape.experts // mesh["expert"]
     links = shape.layers * (
@@ -111,9 +111,9 @@ def _engine_call(shards: Shards, tokens: int, head: int, other_bytes: int) -> Ti
     return Timing(max(compute, memory) + links, {"computation": compute, "hbm": memory, "ici": links, "network": 0})
 
 
-def _chip(shards: Shards) -> Generation:
+def _device(shards: Shards) -> Generation:
     assert shards.slice.generation
-    return shards.slice.generation
+    return shards.slice.generation.one_device
 
 
 def _active_weights(shards: Shards) -> int:
@@ -126,7 +126,7 @@ def _head_weights(shards: Shards) -> int:
 
 
 def _peak(shards: Shards) -> float:
-    return _chip(shards).peak_flops / (_FLOAT32_PASSES if shards.value_bytes == FLOAT32 else 1)
+    return _device(shards).peak_flops / (_FLOAT32_PASSES if shards.value_bytes == FLOAT32 else 1)
 
 
 def _matmul_seconds(shards: Shards, weights: float) -> float:
@@ -137,7 +137,7 @@ def _matmul_seconds(shards: Shards, weights: float) -> float:
 def _attention_seconds(shards: Shards, length: int) -> float:
     """For one token and one of the kernel's products, over all layers. A head narrower than the unit leaves it idle."""
     shape = shards.shape
-    flops = 2 * shape.heads * max(shape.head_dim, _chip(shards).matrix_unit) * shape.keys_seen(length)
+    flops = 2 * shape.heads * max(shape.head_dim, _device(shards).matrix_unit) * shape.keys_seen(length)
     return flops / shards.mesh["tensor"] / (_peak(shards) * _ATTENTION_EFFICIENCY)
 
 
@@ -152,9 +152,10 @@ def _activation_exchanges(shards: Shards, tokens: int, layer_passes: int) -> flo
     )
 
 
-def _all_to_all_hops(shards: Shards, chips: int) -> float:
+def _all_to_all_hops(shards: Shards, devices: int) -> float:
     """Each piece crosses this many links on average, where in a gather it crosses each once."""
-    return max(chips ** (1 / _chip(shards).dimensions) / 2, 1)
+    chips = devices / shards.slice.devices_per_chip
+    return max(chips ** (1 / _device(shards).dimensions) / 2, 1)
 
 
 def _vocabulary_exchanges(shards: Shards, tokens: int) -> float:
@@ -164,12 +165,15 @@ def _vocabulary_exchanges(shards: Shards, tokens: int) -> float:
     return _collective(shards, use.sharers, 2 * tokens * use.sharers * row, 4)
 
 
-def _collective(shards: Shards, chips: int, size: float, calls: int) -> float:
-    """Seconds to gather or scatter `size` bytes among so many chips, over their share of the torus's dimensions."""
-    if chips == 1:
+def _collective(shards: Shards, devices: int, size: float, calls: int) -> float:
+    """Seconds to gather or scatter `size` bytes among so many devices, over their share of the torus's links."""
+    if devices == 1:
         return 0
-    sides = [int(side) for side in (shards.slice.topology or "").split("x") if side != "1"]
+    slice_, device = shards.slice, _device(shards)
+    sides = [int(side) for side in (slice_.topology or "").split("x") if side != "1"]
     # Links wrap around on whole cubes, and on the sides of a whole flat pod.
-    rings = sum(2 if (side == 16 if _chip(shards).dimensions == 2 else min(sides) >= 4) else 1 for side in sides)
-    links = max(rings * math.log(chips) / math.log(shards.slice.chips), 1)
-    return size * (chips - 1) / chips / (links * _chip(shards).link_bandwidth) + calls * _COLLECTIVE_LATENCY_SECONDS
+    rings = sum(2 if (side == 16 if device.dimensions == 2 else min(sides) >= 4) else 1 for side in sides)
+    links = max(rings * math.log(devices) / math.log(slice_.devices), 1)
+    # A chip's devices fetch the data once between them if they are in one group, which only the whole slice ensures.
+    links *= slice_.devices_per_chip if devices == slice_.devices else 1
+    return size * (devices - 1) / devices / (links * device.link_bandwidth) + calls * _COLLECTIVE_LATENCY_SECONDS

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from tpuctl.spec.errors import InputError, listed, suggest
@@ -38,6 +39,21 @@ class Generation:
     def usable_hbm_bytes(self) -> int:
         """Of one device."""
         return (self.hbm_bytes - self.reserved_hbm_bytes) // self.devices_per_chip
+
+    @cached_property
+    def one_device(self) -> "Generation":
+        """With a device's part of each figure."""
+        parts = self.devices_per_chip
+        return replace(
+            self,
+            devices_per_chip=1,
+            hbm_bytes=self.hbm_bytes // parts,
+            reserved_hbm_bytes=self.reserved_hbm_bytes // parts,
+            peak_flops=self.peak_flops / parts,
+            hbm_bandwidth=self.hbm_bandwidth / parts,
+            link_bandwidth=self.link_bandwidth / parts,
+            network_bandwidth=self.network_bandwidth / parts,
+        )
 
     @property
     def dimensions(self) -> int:
@@ -149,7 +165,8 @@ def resolve_slice(name: str, count: int = 1, topology: str | None = None, chips_
     match = re.fullmatch(r"([a-z0-9]+)-([1-9][0-9]{0,5})", spelled)
     if not match or match[1] not in (*GENERATIONS, "cpu", "gpu"):
         known = [shape.name for shape in common_slices()] + ["cpu-1", "cpu-8", "gpu-1"]
-        fix = suggest(spelled, known, "`tpuctl slices` lists them; `cpu-N` and `gpu-N` run on this machine.")
+        meant = re.sub(r"^(tpu-?)?v?7x?-|^ironwood-", "tpu7x-", spelled)
+        fix = suggest(meant, known, "`tpuctl slices` lists them; `cpu-N` and `gpu-N` run on this machine.")
         raise SliceError("type", f"`{name}` is not a slice.", fix)
     kind, size = match[1], int(match[2])
     if kind in GENERATIONS:

@@ -17,7 +17,7 @@ _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "col
 
 @dataclass(frozen=True)
 class Work:
-    """Of one chip. `collectives` are the bytes that it sends, by kind; `blocking_bytes` overlap with nothing."""
+    """Of one device. `collectives` are the bytes that it sends, by kind; `blocking_bytes` overlap with nothing."""
 
     flops: int
     cycles: int
@@ -71,19 +71,19 @@ def _own_work(name: str, computation: Computation, instruction: Instruction) -> 
     ):
         if name.startswith("all-reduce-scatter"):
             kind = "reduce-scatter"
-        given, chips = (
+        given, devices = (
             sum(bytes_of(computation[operand].shape) for operand in instruction.operands),
             _group(instruction),
         )
-        share = {"all-gather": chips - 1, "all-reduce": 2 * (chips - 1) / chips, "collective-permute": 1}
-        work[kind] = round(given * share.get(kind, (chips - 1) / chips))
+        share = {"all-gather": devices - 1, "all-reduce": 2 * (devices - 1) / devices, "collective-permute": 1}
+        work[kind] = round(given * share.get(kind, (devices - 1) / devices))
         if not is_part and not instruction.opcode.endswith("-start"):
             work["blocking"] = work[kind]
     return work
 
 
 def _group(instruction: Instruction) -> int:
-    """The chips that take part in a collective together. The text has three ways to say so."""
+    """The devices that take part in a collective together. The text has three ways to say so."""
     groups = instruction.rest.partition("replica_groups=")[2]
     if mesh := re.match(r"mesh\[(.*?)\].*? \{(.*?)\}", groups):
         sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))

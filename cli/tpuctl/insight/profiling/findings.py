@@ -31,7 +31,7 @@ def findings_of(summary: ProfileSummary, hosts: list[HostProfile], recipe: dict[
     found = list(_of_hosts(hosts, recipe)) or list(_of_devices(summary, recipe))
     limit = summary.memory_limit_bytes
     if limit and summary.memory_bytes and summary.memory_bytes > _FULL * limit:
-        message = f"A chip's memory was {summary.memory_bytes / limit:.0%} full, so a small change may not fit."
+        message = f"A device's memory was {summary.memory_bytes / limit:.0%} full, so a small change may not fit."
         found.append(Finding(kind="memory", message=message, fix="Run `tpuctl plan --compile` before one.", share=0))
     return sorted(found, key=lambda finding: -finding.share)[:_MOST_FINDINGS]
 

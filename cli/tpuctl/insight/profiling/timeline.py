@@ -19,6 +19,7 @@ _HOST_SPANS = {
     "tracing": re.compile("trace_to_jaxpr|lower_sharding_computation|PjitFunction::Call::CacheMissPython"),
     "launches": re.compile(r"PjitFunction\(|\w+::Execute"),
 }
+_OFFLOADED = ("async-start", "async-update", "async-done")
 _DROPPED = re.compile("trace (buffers?|entries) dropped", re.IGNORECASE)
 
 
@@ -53,7 +54,7 @@ class Timeline:
                 self.platform = match[1].lower()
                 self._read_device(Plane(planes[index]))
                 if with_ops and self.platform == "tpu":
-                    # A chip at a time, since xprof takes many times the size of what it reads.
+                    # A device at a time, since xprof takes many times the size of what it reads.
                     self.ops.update(ops.device_ops(space_of([planes[index], *metadata])))
             elif name.startswith("/host:CPU"):
                 self._read_host(Plane(planes[index]))
@@ -76,6 +77,9 @@ class Timeline:
     def _read_device(self, plane: Plane) -> None:
         stats = plane.kind_stats()
         kinds = {kind: (name, str(stats[kind].get("hlo_category") or "")) for kind, name in plane.names.items()}
+        if "TPU v7x" in plane.device_type:
+            # All that waits for a SparseCore has one category, so only its name tells a collective from a copy.
+            kinds |= {kind: (name, "") for kind, (name, category) in kinds.items() if category in _OFFLOADED}
         self.has_dropped_events |= any(map(_DROPPED.search, plane.names.values()))
         for line in plane.lines():
             if not len(line.kinds):
