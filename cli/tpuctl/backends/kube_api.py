@@ -7,6 +7,8 @@ import functools
 import json
 import logging
 import os
+import time
+from http import HTTPStatus
 from typing import Any
 
 import urllib3
@@ -17,7 +19,9 @@ from tpuctl.backends.protocol import Unreachable
 from tpuctl.spec.errors import TpuctlError
 
 _TIMEOUT_SECONDS = (5, 15)
+_MOST_WAITS, _LONGEST_WAIT_SECONDS = 10, 8
 _CREDENTIALS = "Run `gcloud container clusters get-credentials CLUSTER --location LOCATION`, or set KUBECONFIG."
+_LOG_IN = f"For GKE, install gke-gcloud-auth-plugin and run `gcloud auth login`. {_CREDENTIALS}"
 
 # urllib3 warns of each retry, and the last error says the same.
 logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
@@ -25,9 +29,19 @@ logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
 
 class ApiError(TpuctlError):
     def __init__(self, status: int, message: str) -> None:
-        fixes = {401: _CREDENTIALS, 403: "Ask the cluster's administrator for that permission."}
-        super().__init__(f"Kubernetes refused: {message}", fixes.get(status, ""))
+        super().__init__(f"Kubernetes refused: {message}", _fix_for(status, message))
         self.status = status
+
+
+def _fix_for(status: int, message: str) -> str:
+    # When a credential plugin is missing or fails, the client goes on without a token.
+    if status == HTTPStatus.UNAUTHORIZED or "system:anonymous" in message:
+        return _LOG_IN
+    if status == HTTPStatus.FORBIDDEN:
+        return "Ask the cluster's administrator for that permission."
+    if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "The API server, or a webhook that it calls, is busy or down. Try again."
+    return ""
 
 
 class KubeApi:
@@ -44,7 +58,7 @@ class KubeApi:
         self.server: str = self._client.configuration.host
 
     def _new_client(self) -> Any:
-        configuration = Configuration(retries=1)
+        configuration = Configuration(retries=urllib3.Retry(1, respect_retry_after_header=False))
         try:
             config.load_kube_config(self._kubeconfig, self.context, configuration)
         except Exception as error:  # So are those of credential plugins.
@@ -61,6 +75,17 @@ class KubeApi:
         return self._request(method, path, body, query)
 
     def _request(self, method: str, path: str, body: Any, query: dict[str, Any]) -> bytes:
+        response = self._send(method, path, body, query)
+        for _ in range(_MOST_WAITS):
+            if (seconds := _wait_asked_for(method, response)) is None:
+                break
+            time.sleep(min(seconds, _LONGEST_WAIT_SECONDS))
+            response = self._send(method, path, body, query)
+        if response.status >= 400:
+            raise ApiError(response.status, _message_of(response.data))
+        return response.data
+
+    def _send(self, method: str, path: str, body: Any, query: dict[str, Any]) -> Any:
         kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         headers = {"Accept": "application/json, */*", "Content-Type": kind}
         parameters = [(name, value) for name, value in query.items() if value is not None]
@@ -69,13 +94,11 @@ class KubeApi:
                 method, path, query_params=parameters, header_params=headers, body=body, auth_settings=["BearerToken"]
             )
             response = self._client.call_api(*call, _request_timeout=_TIMEOUT_SECONDS)
-            data: bytes = response.read()
+            response.read()
         except (urllib3.exceptions.HTTPError, ApiException) as error:
             cause = getattr(error, "reason", error)
             raise Unreachable(f"The cluster at {self.server} does not answer: {cause}", "Check the network.") from error
-        if response.status >= 400:
-            raise ApiError(response.status, _message_of(data))
-        return data
+        return response
 
     def get(self, path: str, **query: Any) -> Any:
         """The object, or None if there is none."""
@@ -123,6 +146,13 @@ def connect(context: str | None) -> KubeApi:
 
 
 _connect = functools.cache(KubeApi)
+
+
+def _wait_asked_for(method: str, response: Any) -> int | None:
+    """A throttled request has done nothing. After a server's error, a creation may have gone through."""
+    is_safe = response.status == HTTPStatus.TOO_MANY_REQUESTS or (response.status >= 500 and method != "POST")
+    seconds = response.headers.get("Retry-After", "")
+    return int(seconds) if is_safe and seconds.isdecimal() else None
 
 
 def _message_of(body: bytes) -> str:

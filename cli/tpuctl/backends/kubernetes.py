@@ -1,10 +1,11 @@
 """Runs as JobSets."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import UTC, datetime
 
 from tpuctl.backends.jobset_state import observation_of
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
@@ -24,6 +25,8 @@ from tpuctl.store.redaction import redactor
 from tpuctl.store.run_folder import RunFolder
 
 _SECONDS_BEYOND_GRACE = 120
+# The kubelet gives each line's time in its node's zone.
+_TIMED_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ?(.*)")
 
 
 class KubernetesBackend:
@@ -62,9 +65,10 @@ class KubernetesBackend:
         where = (folder.name, folder.url, record.image or "", objects.namespace)
         target = manifests.Target(*where, record.log_image, record.resume, record.first_attempt)
         config_map, jobset, *services = manifests.parse_manifests(manifests.render_manifests(recipe, target))
-        with _explaining_refusal(objects, recipe):
-            uid = objects.api.create(objects.jobsets, jobset)["metadata"]["uid"]
+        uid = None
         try:
+            with _explaining_refusal(objects, recipe):
+                uid = objects.api.create(objects.jobsets, jobset)["metadata"]["uid"]
             # Pods wait for their ConfigMap, so it can come second, and be deleted with the JobSet that owns it.
             owner = {"apiVersion": jobset["apiVersion"], "kind": jobset["kind"], "name": objects.name, "uid": uid}
             config_map["metadata"]["ownerReferences"] = [owner]
@@ -75,8 +79,10 @@ class KubernetesBackend:
                     objects.api.delete(f"{objects.core}/services/{name_of(service)}", waits=False)
                 objects.api.create(f"{objects.core}/services", service)
             folder.attempt(record.first_attempt).record_start({"uid": uid})
-        except BaseException:
-            objects.api.delete(objects.jobset)
+        except BaseException as error:
+            # A creation that got no answer may have gone through, and its pods would hold nodes without starting.
+            if uid or (not isinstance(error, InputError) and objects.own_jobset(folder)):
+                objects.api.delete(objects.jobset)
             raise
 
     def observe(self, folder: RunFolder) -> Observation:
@@ -138,12 +144,10 @@ class KubernetesBackend:
             lines = data.decode(errors="replace").split("\n")
             if pod["status"].get("phase") == "Running":
                 lines.pop()  # The rest of that line is yet to come.
+            attempt = folder.record.first_attempt + restarts
             return [
-                LogLine(
-                    timestamp(datetime.fromisoformat(at)), folder.record.first_attempt + restarts, host, redact(text)
-                )
-                for at, _, text in (line.partition(" ") for line in lines)
-                if at.endswith("Z")
+                LogLine(timestamp(datetime.fromisoformat(line[1]).astimezone(UTC)), attempt, host, redact(line[2]))
+                for line in filter(None, map(_TIMED_LINE.match, lines))
             ]
 
         with ThreadPoolExecutor(8) as pool:

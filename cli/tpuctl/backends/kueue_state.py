@@ -1,5 +1,7 @@
 """Why Kueue keeps a JobSet suspended."""
 
+import re
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from tpuctl.backends.kube_objects import Object, RunObjects, conditions_of, name_of, true_conditions
@@ -23,7 +25,7 @@ def why_suspended(objects: RunObjects, jobset: Object) -> Cause:
     waiting = Cause("queued", f"It waits in the queue {queue}.")
     workloads = objects.kueue("workloads", labelSelector=f"kueue.x-k8s.io/job-uid={metadata['uid']}")
     if workloads:
-        return _of_workload(workloads[-1], queue, namespace) or waiting
+        return _of_workload(workloads[-1], queue, namespace, waiting)
     if workloads is None or not _is_old(metadata["creationTimestamp"]):
         return waiting
     fix = f"{_NEVER} Check that its priority class exists, and that Kueue runs with the JobSet integration on."
@@ -31,7 +33,7 @@ def why_suspended(objects: RunObjects, jobset: Object) -> Cause:
     return Cause("no_workload", "Kueue has made no Workload for the JobSet, so it is not in the queue.", fix, events)
 
 
-def _of_workload(workload: Object, queue: str, namespace: str) -> Cause | None:
+def _of_workload(workload: Object, queue: str, namespace: str, waiting: Cause) -> Cause:
     held, name = true_conditions(workload), name_of(workload)
     eviction = held.get("Preempted") or held.get("Evicted")
     quota = conditions_of(workload).get("QuotaReserved", {}).get("message", "")
@@ -47,13 +49,13 @@ def _of_workload(workload: Object, queue: str, namespace: str) -> Cause | None:
         return cause("queue_evicted", f"Kueue evicted it {reason}.", "It goes on by itself once it is admitted again.")
     if "Admitted" in held:
         fix = f"Look at the log of Kueue's controller, and at: kubectl -n {namespace} describe workload {name}"
-        is_stuck = _is_old(held["Admitted"]["lastTransitionTime"])
-        return cause("admitted_suspended", "Kueue admitted it, but it is still suspended.", fix) if is_stuck else None
+        stuck = cause("admitted_suspended", "Kueue admitted it, but it is still suspended.", fix)
+        return stuck if _is_old(held["Admitted"]["lastTransitionTime"]) else waiting
     if "QuotaReserved" in held:
         checks = [check for check in workload["status"].get("admissionChecks", []) if check["state"] != "Ready"]
         evidence = tuple(f"{check['name']}: {check['state']}. {check.get('message', '')}".strip() for check in checks)
         return cause("admission_check", "It has quota, and waits for an admission check.", "Wait for the capacity.")
-    if "doesn't exist" in quota:
+    if re.search(r"doesn't exist|ClusterQueue \S+ not found", quota):
         fix = f"{_NEVER} Create it, or choose one from `kubectl -n {namespace} get localqueues`; {_CHANGE}."
         return cause("queue_missing", f"The queue {queue} does not exist, or leads nowhere.", fix)
     if "inactive" in quota or "namespace doesn't match" in quota:
@@ -61,10 +63,17 @@ def _of_workload(workload: Object, queue: str, namespace: str) -> Cause | None:
     if "insufficient unused quota" in quota:
         fix = "Wait for other runs to end, or use a higher priority or a smaller slice."
         return cause("quota_in_use", f"The quota of the queue {queue} is in use.", fix)
+    # Topology-aware scheduling looks at the nodes too, and words a lack of them as a flavor that cannot be assigned.
+    if re.search("allows? to fit|no topology domains", quota):
+        fix = "Wait for other runs to end, add a node pool, or use a higher priority."
+        return cause("tpus_busy", f"The queue {queue} has quota, but too few of its nodes are free.", fix)
+    if "resources validation failed" in quota or "LimitRange" in quota:
+        fix = f"{_NEVER} Correct the resources in `cluster.patch`, or the namespace's LimitRange."
+        return cause("pods_refused", "Kueue refuses the resources that its pods ask for.", fix)
     if "couldn't assign flavors" in quota:
         fix = f"{_NEVER} Have the queue cover it, or ask for less or elsewhere: {_CHANGE}."
         return cause("quota_too_small", f"The queue {queue} can never admit what it asks for.", fix)
-    return None
+    return replace(waiting, evidence=evidence)
 
 
 def _is_old(time: str) -> bool:
