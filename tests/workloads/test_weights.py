@@ -159,3 +159,14 @@ def test_damaged_weights_are_named(exported, tmp_path, damage, says):
     damage(folder := shutil.copytree(exported[0], tmp_path / "model"))
     with pytest.raises(InputError, match=says):
         load_model(folder)
+
+
+def test_a_step_is_saved_over_the_folders_of_a_deleted_checkpoint_but_not_over_a_complete_one(tmp_path):
+    # A bucket with a hierarchical namespace keeps them, as a disk would.
+    (tmp_path / "1/params").mkdir(parents=True)
+    saver = Saver(checkpoints := Checkpoints(place(tmp_path)), keep=1, timeout=600, on_saving=lambda _: None)
+    state = CheckpointMeta(step=1, shape=SMALL, seed=0, tokenizer="bytes"), {"weight": jnp.ones(2)}, ()
+    saver.save(*state)
+    with pytest.raises(ValueError, match="already exists"):
+        saver.save(*state)
+    assert checkpoints.steps() == {1: True}

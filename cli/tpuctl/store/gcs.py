@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import functools
+import io
+import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,7 @@ import google_crc32c
 import requests
 from google.api_core import exceptions
 from google.auth.exceptions import GoogleAuthError, TransportError
-from google.cloud import storage
+from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
@@ -23,11 +25,15 @@ from tpuctl.store.places import Place, StoreAway, StoreDenied, StoreError, stage
 # Every write here either has one writer or a precondition, so all of them are safe to retry.
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.5, maximum=8).with_timeout(60)
 _NOTE = "tpuctl"
+# Each part of an upload must be sent within 60 s, and the client's own are 100 MiB.
+_UPLOAD_PART_BYTES = 16 * 2**20
 
 
 @functools.cache
-def _client() -> storage.Client:
-    return storage.Client(project=None)
+def _client() -> Client:
+    # Otherwise each absent object costs a `buckets.get` too, for tracing, which roles/storage.objectUser forbids.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+    return Client(project=None)
 
 
 class GcsPlace(Place):
@@ -59,6 +65,9 @@ class GcsPlace(Place):
             fix = f"Grant roles/storage.objectUser on gs://{self.bucket} to you and to the pods' service account."
             kind = StoreDenied if isinstance(error, exceptions.Forbidden) else StoreError
             raise kind(f"Access to {self} was denied: {error.message}", fix) from error
+        except exceptions.BadRequest as error:
+            fix = "Check the path. If the bucket makes its readers pay, copy the files to one of your own."
+            raise InputError(f"GCS refuses the request for {self}: {error.message}", fix) from error
         except TransportError as error:
             raise StoreAway(f"No token could be fetched for {self}: {error}", "Check the network.") from error
         except GoogleAuthError as error:
@@ -78,10 +87,19 @@ class GcsPlace(Place):
         if length == 0:
             return b""
         end = None if length is None else start + length - 1
-        with self._calling() as blob, contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
-            first = start if start or length else None
-            return blob.download_as_bytes(start=first, end=end, raw_download=True, retry=_RETRY)
-        return b""
+        first, received = start if start or length else None, io.BytesIO()
+        try:
+            with self._calling() as blob, contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
+                blob.download_to_file(received, start=first, end=end, raw_download=True, retry=_RETRY)
+        except FileNotFoundError:
+            if not received.tell():
+                raise
+            # After a broken answer the client asks for the rest of that generation, which a rewrite has removed.
+            return self.read(start, length)
+        if blob.content_encoding == "gzip" and not self.name.lower().endswith(".gz"):
+            message = f"{self} is stored with `Content-Encoding: gzip`, so it cannot be read in parts."
+            raise InputError(message, "Upload it uncompressed; a data file can instead be given the ending .gz.")
+        return received.getvalue()
 
     def write(self, data: bytes) -> None:
         with self._calling(absent_is_bucket=True) as blob:
@@ -97,6 +115,7 @@ class GcsPlace(Place):
 
     def upload(self, source: Path) -> None:
         with self._calling(absent_is_bucket=True) as blob:
+            blob.chunk_size = _UPLOAD_PART_BYTES
             blob.upload_from_filename(str(source), retry=_RETRY)
 
     def download(self, destination: Path) -> None:

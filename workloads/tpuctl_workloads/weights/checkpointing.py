@@ -39,7 +39,9 @@ class Saver:
         arrays = {PARAMS: params, OPTIMIZER: _by_name(optimizer_state)}
         items = {name: _saving(named) for name, named in arrays.items() if named}
         arguments = ocp.args.Composite(**items, **{META: ocp.args.JsonSave(meta.model_dump(mode="json"))})
-        self._checkpointer.save(self._checkpoints[meta.step].folder.url, args=arguments)
+        # In a bucket with a hierarchical namespace, a deleted checkpoint leaves its folders, which Orbax would refuse.
+        checkpoint = self._checkpoints[meta.step]
+        self._checkpointer.save(checkpoint.folder.url, args=arguments, force=not checkpoint.is_complete)
         self._saving = self._background.submit(self._finish, meta.step)
 
     def wait(self) -> None:
