@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tpuctl.spec.errors import InputError, Key
-from tpuctl.spec.locations import is_local
+from tpuctl.spec.locations import HUB, is_local
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.tasks import Corpus
 from tpuctl.store.data_files import find_data_files
@@ -18,6 +18,9 @@ def plan_uploads(recipe: Recipe, folder: RunFolder, prefix: str = "") -> tuple[R
     uploads: dict[Place, Path] = {}
     sent: dict[tuple[str | int, str], Place] = {}
     for key, location in recipe.locations.items():
+        if location.startswith(HUB):
+            # Every host and attempt then reads the commit that was checked here, wherever the branch moves.
+            changes[key] = ModelFiles(location).pinned_location
         if not is_local(location) or recipe.cluster.is_mounted(location):
             continue
         if (key[-1], location) not in sent:

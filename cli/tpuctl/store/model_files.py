@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tpuctl.spec.errors import InputError, TpuctlError
@@ -39,6 +40,10 @@ _OTHER_FORMATS = {
     ),
 }
 
+# By location, the commit of the first file that came from the hub. The rest come from the same one, and a file of a
+# commit that is in the cache costs no request.
+_commits: dict[str, str] = {}
+
 
 class HubUnavailable(TpuctlError):
     """The hub did not answer, or does not show the model to this machine's token."""
@@ -51,9 +56,17 @@ class HubUnavailable(TpuctlError):
 class ModelFiles:
     def __init__(self, location: str) -> None:
         self.location = location
-        self._repository, _, revision = location.removeprefix(HUB).partition("@")
-        self._revision = revision or None
+        self._repository, _, self._given_revision = location.removeprefix(HUB).partition("@")
         self._on_hub = location.startswith(HUB)
+
+    @property
+    def _revision(self) -> str | None:
+        return _commits.get(self.location) or self._given_revision or None
+
+    @property
+    def pinned_location(self) -> str:
+        """With the commit that this process has read, if it has read any."""
+        return f"{HUB}{self._repository}@{self._revision}" if self.location in _commits else self.location
 
     def get(self, name: str) -> Place | None:
         """The file, ready to read; one from the hub is downloaded into its usual cache."""
@@ -62,20 +75,34 @@ class ModelFiles:
             return file if file.exists() else None
         from huggingface_hub import hf_hub_download
 
+        if self._in_cache(name) is False:
+            return None
         with self._asking_hub():
-            return place(hf_hub_download(self._repository, name, revision=self._revision))
+            path = Path(hf_hub_download(self._repository, name, revision=self._revision))
+            _commits.setdefault(self.location, path.parents[name.count("/")].name)  # snapshots/COMMIT/NAME
+            return place(path)
         return None
 
     def has(self, name: str) -> bool:
         if not self._on_hub:
             return self.get(name) is not None
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download
 
-        if isinstance(try_to_load_from_cache(self._repository, name, revision=self._revision), str):
-            return True
+        if (known := self._in_cache(name)) is not None:
+            return known
         with self._asking_hub():
             return bool(hf_hub_download(self._repository, name, revision=self._revision, dry_run=True))
         return False
+
+    def _in_cache(self, name: str) -> bool | None:
+        """False if the cache knows that the commit has no such file, and None if it cannot say."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self._repository, name, revision=self._revision)
+        if isinstance(found, str):
+            return True
+        # A branch may have gained the file since.
+        return False if found is not None and self.location in _commits else None
 
     def json(self, name: str) -> dict[str, Any]:
         file = self.get(name)
@@ -151,9 +178,16 @@ class ModelFiles:
             status = answer and answer.response.status_code
             if status in (401, 403):
                 raise self._not_served() from error
+            if status in (402, 429):
+                message = f"The hub's limit on requests or downloads was reached for {self.location}."
+                fix = "Give HF_TOKEN under `secrets`, or copy the model to a bucket; every host downloads all of it."
+                raise HubUnavailable(message, fix, refused=False) from error
             if status != 404 and not is_offline_mode():
                 fix = "Check the network, or copy the model to a folder or bucket."
                 raise HubUnavailable(f"The hub cannot be reached for {self.location}.", fix, refused=False) from error
+        except (errors.HTTPError, OSError) as error:  # That of the hub's HTTP library.
+            fix = "Check the network and the free disk space, or copy the model to a bucket."
+            raise HubUnavailable(f"A download from {self.location} failed: {error}", fix, refused=False) from error
 
     def _not_served(self) -> HubUnavailable:
         from huggingface_hub import is_offline_mode
