@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from tpuctl.insight.goodput import goodput_of
+from tpuctl.insight.goodput import goodput_of, timeline_of
 from tpuctl.store.records import Heartbeat, now
 
 START = now()
@@ -38,3 +38,11 @@ def test_every_second_from_each_launch_on_is_in_one_part():
 def test_a_run_that_waits_has_only_queued():
     goodput = goodput_of({}, {0: at(0)}, at(60), is_running=False)
     assert (goodput.fraction, goodput.seconds["queued"], sum(goodput.seconds.values())) == (0, 60, 60)
+
+
+def test_only_an_attempt_that_is_over_has_stalled_in_the_timeline():
+    beats = {0: beat(0, 120, (1, 9), training=60), 1: beat(180, 300, (5, 20), training=60)}
+    stalled = {"training": 1, "stalled": 1}
+    assert timeline_of(beats, START, is_running=True) == {0: (0, stalled), 1: (3, {"training": 2})}
+    assert timeline_of(beats, START, is_running=False)[1] == (3, stalled)
+    assert timeline_of(beats | {2: None}, START, is_running=True)[1] == (3, stalled)

@@ -83,7 +83,8 @@ def _about(run: Measures, bars: Any) -> dict[str, Any]:
     folder, status, recipe = run.folder, run.status, io.StringIO()
     YAML().dump(folder.record.recipe, recipe)
     numbers = range(max(status.attempts - _ATTEMPTS, 0), status.attempts)
-    timeline = timeline_of({number: folder.attempt(number).heartbeat() for number in numbers}, folder.record.created)
+    beats = {number: folder.attempt(number).heartbeat() for number in numbers}
+    timeline = timeline_of(beats, folder.record.created, is_running=status.state == "running")
     about: dict[str, Any] = {
         "status": status,
         "timeline": timeline

@@ -26,6 +26,11 @@ def _unmarked_seconds(beat: Heartbeat) -> float:
     return max((beat.time - beat.started).total_seconds() - sum(beat.seconds.values()), 0)
 
 
+def _unmarked_part(beat: Heartbeat, is_live: bool) -> str:
+    """Training counts a step once it is done, so the rest is a step under way, or one that never ended."""
+    return "stalled" if beat.phase == "training" and not is_live else _PARTS.get(beat.phase, beat.phase)
+
+
 def goodput_of(
     beats: dict[int, Heartbeat], launches: dict[int, datetime], waiting_until: datetime | None, *, is_running: bool
 ) -> Goodput:
@@ -41,9 +46,7 @@ def goodput_of(
         parts["queued"] += max((beat.started - since).total_seconds(), 0)
         for phase, spent in beat.seconds.items():
             parts[_PARTS.get(phase, phase)] += spent
-        unmarked = _unmarked_seconds(beat)
-        is_live = is_running and number == numbers[-1]
-        parts["stalled" if beat.phase == "training" and not is_live else _PARTS.get(beat.phase, beat.phase)] += unmarked
+        parts[_unmarked_part(beat, is_running and number == numbers[-1])] += _unmarked_seconds(beat)
         restarts = [first for later in numbers if later > number and (first := beats[later].first_step)]
         if restarts and beat.first_step and beat.step >= beat.first_step:
             lost = max(beat.step - max(min(restarts), beat.first_step) + 1, 0) / (beat.step - beat.first_step + 1)
@@ -57,15 +60,16 @@ def goodput_of(
     return Goodput(fraction=round(parts["training"] / max(sum(parts.values()), 1e-9), 4), seconds=rounded)
 
 
-def timeline_of(beats: dict[int, Heartbeat | None], launched: datetime) -> dict[int, tuple[float, dict[str, float]]]:
+def timeline_of(
+    beats: dict[int, Heartbeat | None], launched: datetime, *, is_running: bool
+) -> dict[int, tuple[float, dict[str, float]]]:
     """For each attempt, in minutes: its start after the launch, and its phases in the order of their first times."""
     timeline = {}
     for number, beat in beats.items():
         if beat and beat.started:
-            unmarked = _unmarked_seconds(beat)
-            last = "stalled" if beat.phase == "training" else beat.phase
+            last = _unmarked_part(beat, is_running and number == max(beats))
             parts: defaultdict[str, float] = defaultdict(float)
-            for phase, seconds in [*beat.seconds.items(), (last, unmarked)]:
+            for phase, seconds in [*beat.seconds.items(), (last, _unmarked_seconds(beat))]:
                 part = _PARTS.get(phase, phase)
                 parts[part if part in TIMELINE_PARTS else TIMELINE_PARTS[0]] += seconds / 60
             timeline[number] = (max((beat.started - launched).total_seconds(), 0) / 60, dict(parts))
