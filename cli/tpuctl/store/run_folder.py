@@ -22,6 +22,7 @@ STEP_SPAN, INPUT_SPAN = "tpuctl_step", "tpuctl_input"
 TRACE_ENDING = ".xplane.pb"
 
 type Task = Literal["train", "eval", "decode", "decoding"]
+type Measured = Literal["train", "eval", "decoding"]
 
 _TASK_FOLDERS: dict[Task, str] = {
     "train": "metrics/train",
@@ -29,7 +30,7 @@ _TASK_FOLDERS: dict[Task, str] = {
     "decode": "generated",
     "decoding": "metrics/decode",
 }
-_ORDER: dict[Task, str] = {"train": "step", "eval": "step", "decode": "index", "decoding": "attempt"}
+_ORDER: dict[Measured, str] = {"train": "step", "eval": "step", "decoding": "attempt"}
 
 
 def trace_name(attempt: int, first_step: int, label: str = "") -> str:
@@ -153,6 +154,11 @@ class RunFolder:
     def stop_requested(self) -> bool:
         return (self._of_launch(self.record.resume) / "stop").exists()
 
+    @property
+    def vm_notes(self) -> Place:
+        """What the TPU VMs' script says where no code of ours can: `start`, `preempted` and `release`."""
+        return self._of_launch(self.record.resume) / "vm-notes"
+
     def log_writer(self, attempt: int, host: int) -> LogWriter:
         return LogWriter(self.root / "logs", attempt, host)
 
@@ -165,8 +171,8 @@ class RunFolder:
     def result_writer(self, task: Task, attempt: int) -> ResultWriter:
         return ResultWriter(self.root / _TASK_FOLDERS[task] / f"attempt-{attempt:03}", ".jsonl")
 
-    def results(self, task: Task) -> list[dict[str, Any]]:
-        """A row for each step or prompt. An attempt's rows replace all earlier ones from its first on."""
+    def results(self, task: Measured) -> list[dict[str, Any]]:
+        """A row for each step or attempt. An attempt's rows replace all earlier ones from its first on."""
         key = _ORDER[task]
         rows: list[dict[str, Any]] = []
         for _, line in JournalReader(self.root / _TASK_FOLDERS[task]).new_lines():
@@ -177,7 +183,7 @@ class RunFolder:
         return rows
 
     def generated(self) -> Iterator[dict[str, Any]]:
-        """The rows of `results("decode")`, with one chunk in memory at a time."""
+        """A row for each prompt, replaced as in `results`, with one chunk in memory at a time."""
         folder = self.root / _TASK_FOLDERS["decode"]
         attempts = [JournalReader(folder / name) for name in folder.folders()]
         firsts = [next((json.loads(line)["index"] for line in each.lines()), math.inf) for each in attempts]
