@@ -1,21 +1,22 @@
 # From the repository's root: docker build --platform linux/amd64 -f workloads/Dockerfile -t IMAGE .
 ARG BASE=python:3.12-slim-bookworm
+
+FROM ${BASE} AS code
+COPY . /tmp/tpuctl
+RUN python -m pip install --no-cache-dir --no-deps --ignore-installed --no-warn-script-location --root /installed /tmp/tpuctl
+
+# Some builders copy the whole tree at every step, so all that can come before the large layer does.
 FROM ${BASE}
+ENV HOME=/home/tpuctl PYTHONUNBUFFERED=1
+WORKDIR /home/tpuctl
+CMD ["python", "-m", "tpuctl_workloads"]
 
 # The dependencies are a layer of their own, so a change to tpuctl rebuilds and pushes only the small one after it.
 COPY workloads/requirements.txt /tmp/requirements.txt
-RUN python -m pip install --no-cache-dir --no-deps -r /tmp/requirements.txt
-
-COPY pyproject.toml README.md LICENSE /tmp/tpuctl/
-COPY cli /tmp/tpuctl/cli
-COPY recipes /tmp/tpuctl/recipes
-COPY templates /tmp/tpuctl/templates
-COPY workloads/tpuctl_workloads /tmp/tpuctl/workloads/tpuctl_workloads
-RUN python -m pip install --no-cache-dir --no-deps /tmp/tpuctl \
-    && rm -r /tmp/tpuctl /tmp/requirements.txt \
-    && useradd --create-home --uid 1000 tpuctl
+RUN HOME=/root python -m pip install --no-cache-dir --no-deps -r /tmp/requirements.txt \
+    && rm /tmp/requirements.txt \
+    && useradd --no-create-home --user-group --uid 1000 tpuctl \
+    && chown tpuctl: /home/tpuctl
 
 USER 1000
-WORKDIR /home/tpuctl
-ENV HOME=/home/tpuctl PYTHONUNBUFFERED=1
-CMD ["python", "-m", "tpuctl_workloads"]
+COPY --from=code /installed /

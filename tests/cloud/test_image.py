@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import requests
+import tpuctl_templates
 
 from tests.cluster import tools
 from tests.cluster.gcs import NO_METADATA_ENV
@@ -64,13 +66,22 @@ def test_the_tag_follows_the_code_and_a_stale_image_is_warned_of(caplog):
     assert "another tpuctl" in caplog.text
 
 
+def test_the_context_takes_scripts_and_no_bytecode(tmp_path, monkeypatch):
+    for name in ("start.sh", "start.sh.j2", "stale.pyc"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(tpuctl_templates, "__path__", [str(tmp_path)])
+    taken = {name for name in image_context() if name.startswith("templates/")}
+    assert taken == {"templates/start.sh", "templates/start.sh.j2"}
+
+
 def base_image(folder, buildah):
     """Debian from debootstrap, with this Python, and with this machine's way to the package index."""
     root = folder / "root"
     mirror = subprocess.check_output(["apt-get", "indextargets", "--format=$(REPO_URI)"], text=True).split()[0]
     libraries = "ca-certificates,libssl3,libsqlite3-0,libffi8,libstdc++6"
     subprocess.run(["debootstrap", "--variant=minbase", f"--include={libraries}", "bookworm", root, mirror], check=True)
-    subprocess.run(["cp", "-a", f"{sys.base_prefix}/.", root / "opt/python"], check=True)
+    unused = shutil.ignore_patterns("test", "*.opt-?.pyc", "*.a")
+    shutil.copytree(sys.base_prefix, root / "opt/python", symlinks=True, ignore=unused)
     passed = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
     for path in ("/etc/pip.conf", "/etc/ssl/certs/ca-certificates.crt", *passed.values()):
         if path.startswith("/") and Path(path).is_file():
@@ -83,14 +94,31 @@ def base_image(folder, buildah):
     return "localhost/base"
 
 
-@pytest.mark.image
-def test_the_real_image_is_built_pushed_and_runs_the_quickstart(cli):
+@pytest.fixture
+def image_storage(tmp_path):
+    """buildah's storage.conf. Where overlays cannot be mounted, vfs copies the whole tree at every step."""
     for program in ("buildah", "debootstrap", "docker-registry"):
         tools.require(program, f"Debian's {program}")
+    root, state = tmp_path / "all", tmp_path / "run"
+
+    def buildah(driver):
+        return ["buildah", f"--root={root}/{driver}", f"--runroot={state}/{driver}", f"--storage-driver={driver}"]
+
+    driver = "vfs" if subprocess.run([*buildah("overlay"), "info"], capture_output=True).returncode else "overlay"
+    print("storage driver:", driver)
+    yield f'[storage]\ndriver = "{driver}"\ngraphroot = "{root}/{driver}"\nrunroot = "{state}/{driver}"\n'
+    # pytest would keep these gigabytes.
+    subprocess.run([*buildah(driver), "rm", "--all"])
+    for name in ("all", "root", "registry"):
+        shutil.rmtree(tmp_path / name, ignore_errors=True)
+
+
+@pytest.mark.image
+def test_the_real_image_is_built_pushed_and_runs_the_quickstart(cli, image_storage):
     (port,), folder = free_ports(1), cli.folder
     address = f"127.0.0.1:{port}"
     files = {
-        "CONTAINERS_STORAGE_CONF": f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/all"\nrunroot = "{folder}/run"\n',
+        "CONTAINERS_STORAGE_CONF": image_storage,
         "CONTAINERS_REGISTRIES_CONF": f'[[registry]]\nlocation = "{address}"\ninsecure = true\n',
         "TPUCTL_SETTINGS": "",
     }
@@ -121,6 +149,11 @@ def test_the_real_image_is_built_pushed_and_runs_the_quickstart(cli):
     container = buildah("from", image.partition("@")[0])
     quiet = [f"--env={name}={value}" for name, value in NO_METADATA_ENV.items()]
     assert buildah("run", container, "id", "-u") == "1000"
+    assert buildah("run", container, "sh", "-c", "stat -c %U / $HOME $(command -v tpuctl)").split() == [
+        "root",
+        "tpuctl",
+        "root",
+    ]
     status = json.loads(buildah("run", *quiet, container, "tpuctl", "launch", "quickstart", "--json"))
     assert status["state"] == "succeeded" and status["loss"] < 0.5
     assert sum(sizes[sizes.index(max(sizes)) + 1 :]) < 5e6, "A change to tpuctl should leave the large layer as it is."

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from importlib import import_module
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tpuctl import __version__
 
@@ -14,34 +14,9 @@ _FOLDERS = {
     "tpuctl_workloads": "workloads/tpuctl_workloads",
 }
 DOCKERFILE = "workloads/Dockerfile"
-_ENDINGS = (".py", ".typed", ".j2", ".yaml", ".jinja", ".jsonl")
-
-type Context = dict[str, bytes]
-
-
-def image_context() -> Context:
-    context = {
-        f"workloads/{name}": (_folder_of("tpuctl_image") / name).read_bytes()
-        for name in ("Dockerfile", "requirements.txt")
-    }
-    packages = []
-    for package, folder in _FOLDERS.items():
-        root = _folder_of(package)
-        names = [file.relative_to(root).as_posix() for file in sorted(root.rglob("*")) if file.suffix in _ENDINGS]
-        context |= {f"{folder}/{name}": (root / name).read_bytes() for name in names}
-        inits = (PurePosixPath(package, name) for name in names if name.endswith("__init__.py"))
-        packages += [".".join(init.parts[:-1]) for init in inits]
-    # A wheel keeps none of these three.
-    return context | {"pyproject.toml": _project(packages).encode(), "README.md": b"", "LICENSE": b""}
-
-
-def _folder_of(package: str) -> Path:
-    return Path(next(iter(import_module(package).__path__)))
-
-
-def _project(packages: list[str]) -> str:
-    folders = ", ".join(f"{package} = {json.dumps(folder)}" for package, folder in _FOLDERS.items())
-    return f"""\
+_ENDINGS = (".py", ".typed", ".j2", ".sh", ".yaml", ".jinja", ".jsonl")
+# A wheel does not keep the project's own. Subpackages go along as data.
+_PROJECT = f"""\
 [build-system]
 requires = ["setuptools>=77"]
 build-backend = "setuptools.build_meta"
@@ -51,10 +26,26 @@ version = "{__version__}"
 license = "Apache-2.0"
 scripts = {{tpuctl = "tpuctl.__main__:run"}}
 [tool.setuptools]
-packages = {json.dumps(packages)}
-package-dir = {{{folders}}}
-package-data = {{"*" = {json.dumps([f"**/*{ending}" for ending in _ENDINGS])}}}
+packages = {list(_FOLDERS)}
+package-dir = {{{", ".join(f"{package} = {folder!r}" for package, folder in _FOLDERS.items())}}}
+package-data = {{"*" = ["**/*"]}}
+include-package-data = false
 """
+
+type Context = dict[str, bytes]
+
+
+def image_context() -> Context:
+    files = {f"workloads/{name}": _folder_of("tpuctl_image") / name for name in ("Dockerfile", "requirements.txt")}
+    for package, folder in _FOLDERS.items():
+        root = _folder_of(package)
+        shipped = (file for file in root.rglob("*") if file.suffix in _ENDINGS)
+        files |= {f"{folder}/{file.relative_to(root).as_posix()}": file for file in shipped}
+    return {name: file.read_bytes() for name, file in files.items()} | {"pyproject.toml": _PROJECT.encode()}
+
+
+def _folder_of(package: str) -> Path:
+    return Path(next(iter(import_module(package).__path__)))
 
 
 def tag_of(context: Context, base: str | None) -> str:
