@@ -1,6 +1,7 @@
 """The `tpuctl` program."""
 
 import gc
+import os
 
 
 def run() -> None:
@@ -8,8 +9,14 @@ def run() -> None:
     gc.set_threshold(200_000)
     from tpuctl.commands.main import main
 
+    if os.environ.get("_TPUCTL_COMPLETE"):
+        from tpuctl.commands.completion import completing
+
+        completing(main)(prog_name="tpuctl")
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     try:
-        main(prog_name="tpuctl")
+        # With None, Click styles a terminal and not a pipe.
+        main(prog_name="tpuctl", color=False if is_plain else None)
     finally:
         gc.freeze()  # Nor is there a point in collecting on the way out.
 
