@@ -128,6 +128,13 @@ def test_on_tpu7x_the_mesh_and_the_memory_count_devices_and_the_cost_chips():
     assert busy[0] / busy[1] == pytest.approx(2307 / 2 / 918) and 0.2 < plan.tasks["train"].mfu < 0.8
 
 
+def test_a_tensor_axis_within_a_tpu7x_chip_needs_no_link_between_chips():
+    within, across = (
+        planned("slice=tpu7x-8", f"parallelism={{data: -1, tensor: {size}}}", "train.lora.rank=8") for size in (2, 4)
+    )
+    assert within.tasks["train"].busy_seconds["ici"] < across.tasks["train"].busy_seconds["ici"] / 10
+
+
 def test_a_tpu7x_mesh_multiplies_to_its_devices():
     assert math.prod(planned("slice=tpu7x-2", "parallelism=auto", "train.lora.rank=8").parallelism.values()) == 2
     with pytest.raises(tpuctl.InputError, match=r"fsdp 4 is 4, which does not fit the 8 devices of tpu7x-8 \(2 a chip"):

@@ -15,6 +15,8 @@ _MATMUL_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.9, 0.7
 # A float32 product takes six passes in bfloat16.
 _FLOAT32_PASSES = 6
 _COLLECTIVE_LATENCY_SECONDS = 5e-6
+# The link between the two devices of a chip, in links between chips.
+_ON_CHIP_LINKS = 6
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _engine_call(shards: Shards, tokens: int, head: int, other_bytes: int) -> Ti
     gathered = tokens * mesh["fsdp"] * mesh["expert"]
     features = sum(shards.projections.values()) + 2 * shape.mlp_width * shape.experts // mesh["expert"]
     links = shape.layers * (
-        _collective(shards, mesh["tensor"], 4 * tokens * shape.width * c, 2)
+        _tensor_collective(shards, 4 * tokens * shape.width * c, 2)
         + _collective(shards, size_of(mesh, STORAGE), 2 * gathered * features * c / mesh["tensor"], 8)
     )
     return Timing(max(compute, memory) + links, {"computation": compute, "hbm": memory, "ici": links, "network": 0})
@@ -146,7 +148,7 @@ def _activation_exchanges(shards: Shards, tokens: int, layer_passes: int) -> flo
     shape, mesh, c = shards.shape, shards.mesh, shards.value_bytes
     heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim // mesh["tensor"]
     return layer_passes * (
-        _collective(shards, mesh["tensor"], 4 * tokens * shape.width * c, 4)
+        _tensor_collective(shards, 4 * tokens * shape.width * c, 4)
         + _collective(shards, mesh["sequence"], tokens * heads * c * _all_to_all_hops(shards, mesh["sequence"]), 4)
         + _collective(shards, mesh["expert"], 2 * tokens * mesh["expert"] * shape.width * c, 2)
     )
@@ -163,6 +165,14 @@ def _vocabulary_exchanges(shards: Shards, tokens: int) -> float:
     if use.travels:
         return _collective(shards, use.rows // use.resting_rows, 4 * use.rows * row, 4)
     return _collective(shards, use.sharers, 2 * tokens * use.sharers * row, 4)
+
+
+def _tensor_collective(shards: Shards, size: float, calls: int) -> float:
+    """JAX lays a tensor axis of two on the two devices of a chip, in all but a few meshes."""
+    if not shards.mesh["tensor"] == shards.slice.devices_per_chip == 2:
+        return _collective(shards, shards.mesh["tensor"], size, calls)
+    bandwidth = _ON_CHIP_LINKS * 2 * _device(shards).link_bandwidth
+    return size / 2 / bandwidth + calls * _COLLECTIVE_LATENCY_SECONDS
 
 
 def _collective(shards: Shards, devices: int, size: float, calls: int) -> float:
