@@ -8,7 +8,7 @@ from hypothesis import settings
 from tests.cluster.gcs import NO_METADATA_ENV
 from tests.support import Cli
 
-pytest_plugins = ["tests.cluster.fixtures", "tests.reference.fixtures"]
+pytest_plugins = ["tests.cluster.fixtures", "tests.google_cloud.fixtures", "tests.reference.fixtures"]
 
 # Before JAX is imported. Tests of the workload's parts run in this process, on eight emulated devices.
 os.environ |= NO_METADATA_ENV | {"JAX_NUM_CPU_DEVICES": "8", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}

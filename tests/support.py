@@ -1,10 +1,12 @@
 """Running `tpuctl` as a user does, and writing the files that it reads."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 from tpuctl.spec.errors import InputError
 
@@ -64,6 +66,20 @@ class Cli:
     def recipe(self, file="recipe.yaml", **keys):
         (self.folder / file).write_text(json.dumps(keys))
         return file
+
+
+class InProcessCli(Cli):
+    """For commands that mostly wait for imports. What they put into the environment is undone."""
+
+    def __call__(self, *arguments, status=0, input=None):
+        from click.testing import CliRunner
+
+        from tpuctl.commands.main import main
+
+        with mock.patch.dict(os.environ, self.env), contextlib.chdir(self.folder):
+            result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
+        assert status is None or result.exit_code == status, result.output
+        return result
 
 
 def write_jsonl(path, rows):

@@ -31,7 +31,7 @@ class Cluster:
     image = "example.com/workload:test"
     gated_image = "example.com/workload:gated"  # reaches the bucket through `gate`
 
-    def __init__(self, folder: Path, gcs: Gcs, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, gcs: Gcs, stack: contextlib.ExitStack, is_bare: bool) -> None:
         self.folder = folder
         self._gcs = gcs
         self._images: dict[str, Image] = {}
@@ -40,7 +40,7 @@ class Cluster:
         self.gate = stack.enter_context(Gate(gcs.port))
         self.add_image(self.gated_image, env=self.gate.env)
 
-        self.control_plane = ControlPlane(folder, stack)
+        self.control_plane = ControlPlane(folder, stack, is_bare)
         self.kubeconfig = self.control_plane.kubeconfig
         self.kubectl = self.control_plane.kubectl
         self.env = gcs.env | {"KUBECONFIG": str(self.kubeconfig)}
@@ -186,6 +186,7 @@ def _nodes(pool: str, hosts: int, machine_type: str) -> list[dict]:
 
 
 @contextlib.contextmanager
-def start_cluster(folder: Path, gcs: Gcs) -> Iterator[Cluster]:
+def start_cluster(folder: Path, gcs: Gcs, *, is_bare: bool = False) -> Iterator[Cluster]:
+    """A bare one has neither JobSet nor Kueue, until their manifests are applied."""
     with contextlib.ExitStack() as stack:
-        yield Cluster(folder, gcs, stack)
+        yield Cluster(folder, gcs, stack, is_bare)

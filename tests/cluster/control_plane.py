@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import threading
 from pathlib import Path
 
 import yaml
@@ -15,7 +16,7 @@ from tests.cluster.processes import START_TIMEOUT, Server, free_ports, wait_for
 class ControlPlane:
     """Starts the servers, which run until `stack` closes. Their logs are in `folder`."""
 
-    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, stack: contextlib.ExitStack, is_bare: bool) -> None:
         self._folder = folder
         self._stack = stack
         self._jobset_dir = tools.jobset_dir()
@@ -24,11 +25,15 @@ class ControlPlane:
 
         self.url = self._start_api_server(self._start_etcd())
         self.kubeconfig = self.credentials.write_kubeconfig(self.url)
+        if is_bare:
+            self._start_controllers()
+            self._stand_in_for_deployments()
+            return
         # Before the controller manager, whose garbage collector looks for new kinds only every 30 s.
         self.kubectl("create", "-f", str(self._jobset_dir / "crd.yaml"))
         wait_for(lambda: "jobsets" in self.kubectl("api-resources", "-o", "name"), START_TIMEOUT, "the JobSet API")
         self._start_controllers()
-        self._start_jobset()
+        self._register_webhooks(self._jobset_dir / "webhooks.yaml", self._start_jobset())
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
         command = [tools.cluster_program("kubectl"), f"--kubeconfig={self.kubeconfig}"]
@@ -83,6 +88,7 @@ class ControlPlane:
             f"--kubelet-client-key={credentials.key}",
             # As on GKE.
             "--allow-privileged",
+            "--enable-aggregator-routing",  # A Service with no pod is then an error, and no address is tried.
             "--enable-admission-plugins=ExtendedResourceToleration",
         ).wait_until_serving(f"{url}/readyz", credentials.certificate)
         return url
@@ -100,7 +106,8 @@ class ControlPlane:
             "--kube-api-burst=400",
         )
 
-    def _start_jobset(self) -> None:
+    def _start_jobset(self) -> int:
+        """Returns the port of its webhooks."""
         webhook_port, health_port = free_ports(2)
         config = {
             "apiVersion": "config.jobset.x-k8s.io/v1alpha1",
@@ -114,15 +121,18 @@ class ControlPlane:
         config_file = self._folder / "jobset.json"
         config_file.write_text(json.dumps(config))
         server = self._start(self._jobset_dir / "jobset", f"--kubeconfig={self.kubeconfig}", f"--config={config_file}")
-
-        self._register_webhooks(self._jobset_dir / "webhooks.yaml", webhook_port)
         server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")
+        return webhook_port
 
     def start_kueue(self) -> None:
         """With JobSets as its only kind of job. Those that name no queue are left alone."""
-        folder, credentials = tools.kueue_dir(), self.credentials.folder
+        folder = tools.kueue_dir()
         self.kubectl("create", "-f", str(folder / "crds"))
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        self._register_webhooks(folder / "webhooks.yaml", self._start_kueue(), prefix="kueue-")
+
+    def _start_kueue(self) -> int:
+        folder, credentials = tools.kueue_dir(), self.credentials.folder
         webhook_port, health_port = free_ports(2)
         config = {
             "apiVersion": "config.kueue.x-k8s.io/v1beta2",
@@ -143,19 +153,41 @@ class ControlPlane:
         flags = (f"--kubeconfig={self.kubeconfig}", f"--config={config_file}")
         server = self.servers["kueue"] = self._stack.enter_context(Server(self._folder / "kueue.log", *command, *flags))
         server.wait_until_serving(f"http://127.0.0.1:{health_port}/readyz")
-        self._register_webhooks(folder / "webhooks.yaml", webhook_port, prefix="kueue-")
+        return webhook_port
+
+    def _stand_in_for_deployments(self) -> None:
+        """Pods cannot reach the API server, so a controller is started here once its Deployment is applied."""
+        ended, starters = threading.Event(), {"jobset": self._start_jobset, "kueue": self._start_kueue}
+
+        def watch() -> None:
+            while not ended.wait(0.5):
+                names = self.kubectl("get", "deployments", "-A", "-o", "name") if starters else ""
+                for project in [each for each in starters if f"/{each}-controller-manager" in names]:
+                    port = starters.pop(project)()
+                    for kind in ("validating", "mutating"):
+                        name = f"{kind}webhookconfiguration/{project}-{kind}-webhook-configuration"
+                        applied = json.loads(self.kubectl("get", name, "-o", "json"))
+                        self.kubectl("replace", "-f", "-", input=json.dumps(self._pointed_at(applied, port)))
+
+        threading.Thread(target=watch, daemon=True).start()
+        self._stack.callback(ended.set)
 
     def _register_webhooks(self, file: Path, port: int, prefix: str = "") -> None:
-        """The controllers are no pods, so their webhooks are reached by URL instead of through a Service."""
-        configurations = [each for each in yaml.safe_load_all(file.read_text()) if "webhooks" in each]
+        configurations = [
+            self._pointed_at(each, port) for each in yaml.safe_load_all(file.read_text()) if "webhooks" in each
+        ]
         for configuration in configurations:
             configuration["metadata"]["name"] = prefix + configuration["metadata"]["name"]
-            if prefix:
-                groups = (["kueue.x-k8s.io"], ["jobset.x-k8s.io"])
-                configuration["webhooks"] = [
-                    w for w in configuration["webhooks"] if w["rules"][0]["apiGroups"] in groups
-                ]
-            for webhook in configuration["webhooks"]:
-                url = f"https://127.0.0.1:{port}{webhook['clientConfig']['service']['path']}"
-                webhook["clientConfig"] = {"url": url, "caBundle": self.credentials.ca_bundle}
         self.kubectl("create", "-f", "-", input=yaml.safe_dump_all(configurations))
+
+    def _pointed_at(self, configuration: dict, port: int) -> dict:
+        """The controllers are no pods, so their webhooks are reached by URL. Of Kueue's jobs, only JobSets stay."""
+        webhooks = configuration["webhooks"]
+        if any(each["rules"][0]["apiGroups"] == ["kueue.x-k8s.io"] for each in webhooks):
+            webhooks = [
+                each for each in webhooks if each["rules"][0]["apiGroups"] in (["kueue.x-k8s.io"], ["jobset.x-k8s.io"])
+            ]
+        for webhook in webhooks:
+            url = f"https://127.0.0.1:{port}{webhook['clientConfig']['service']['path']}"
+            webhook["clientConfig"] = {"url": url, "caBundle": self.credentials.ca_bundle}
+        return configuration | {"webhooks": webhooks}

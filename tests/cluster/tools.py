@@ -94,6 +94,20 @@ def kueue_dir() -> Path:
     return cached("kueue", [module], install)
 
 
+def release_manifest(project: str) -> Path:
+    """JobSet's or Kueue's manifests.yaml, as its release makes it from the module."""
+    module = {"jobset": JOBSET_MODULE, "kueue": f"sigs.k8s.io/kueue@{KUEUE_VERSION}"}[project]
+
+    def install(folder: Path) -> None:
+        source = Path(json.loads(_go(folder, "mod", "download", "-json", module))["Dir"])
+        text = _run(cluster_program("kubectl"), "kustomize", source / "config" / "default")
+        (folder / "manifests.yaml").write_text(
+            text.replace(f"/{project}:main", f"/{module.rpartition('/')[2].replace('@', ':')}")
+        )
+
+    return cached(f"{project}-release", [module], install) / "manifests.yaml"
+
+
 def cached(name: str, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
     digest = hashlib.sha256("\n".join(sorted(pins)).encode()).hexdigest()[:12]
     folder = cache_dir() / f"{name}-{digest}"
@@ -125,8 +139,13 @@ def _run(*command: str | Path, cwd: Path | None = None, env: dict[str, str] | No
     return result.stdout
 
 
+def install_all() -> list[Path]:
+    programs = [cluster_program("kubectl").parent, actionlint(), fake_gcs_server(), jobset_dir(), kueue_dir()]
+    return [*programs, *map(release_manifest, ("jobset", "kueue"))]
+
+
 if __name__ == "__main__":
     try:
-        print(cluster_program("kubectl").parent, actionlint(), fake_gcs_server(), jobset_dir(), kueue_dir(), sep="\n")
+        print(*install_all(), sep="\n")
     except ToolError as error:
         sys.exit(str(error))

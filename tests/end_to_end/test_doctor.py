@@ -7,17 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
-from tpuctl.insight import doctor
-from tpuctl.spec.cluster import Cluster
-from tpuctl.spec.settings import Settings
-from tpuctl.store.gcs import GcsPlace
-
 
 @pytest.fixture
 def registry():
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             self.send_response({"/v2/team/w/manifests/1": 200, "/v2/closed/manifests/latest": 401}.get(self.path, 404))
+            self.send_header("Docker-Content-Digest", "sha256:0")
             self.end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -43,22 +39,13 @@ def test_the_registry_is_asked_for_the_image(cli, registry, name, verdict):
     assert checks(cli, f"--image={registry}/{name}", status=1)["image"]["verdict"] == verdict
 
 
-@pytest.mark.parametrize(("account", "verdict"), [(None, "ok"), ("other", "warning")])
-def test_the_buckets_grant_must_name_the_pods_account(monkeypatch, account, verdict):
-    member = "principal://iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/p.svc.id.goog/subject/ns/a/sa/default"
-    monkeypatch.setattr(GcsPlace, "members_with", lambda *_: {member})
-    assert (
-        doctor._identity(Settings(output="gs://b/runs"), "a", Cluster(service_account=account), []).verdict == verdict
-    )
-
-
 @pytest.mark.cluster
 def test_pools_versions_and_permissions_are_checked_and_the_fix_works(kube, pool, cluster, registry):
     kube.env["TPUCTL_IMAGE"] = f"{registry}/team/w:1"
     recipe = ("gpt3-6b-v6e8", "--set=slice=v5p-16")
     found = checks(kube, *recipe)
     assert [found[name]["verdict"] for name in ("bucket", "cluster", "permissions")] == ["ok"] * 3
-    assert "--machine-type ct5p-hightpu-4t --num-nodes 2 --tpu-topology 2x2x2" in found["node pools"]["fix"]
+    assert found["node pools"]["fix"] == "tpuctl cluster add-pool v5p-16"
     pool("doctored", "tpu-v5p-slice", "2x2x2", 2, 4, "ct5p-hightpu-4t")
     found = checks(kube, *recipe)
     assert found["node pools"]["verdict"] == "ok" and "GKE_METADATA" in found["Workload Identity"]["fix"]

@@ -14,14 +14,15 @@ from typing import Any
 import urllib3
 from kubernetes import config
 from kubernetes.client import ApiClient, ApiException, Configuration
+from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from tpuctl.backends.protocol import Unreachable
 from tpuctl.spec.errors import TpuctlError
 
 _TIMEOUT_SECONDS = (5, 15)
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 10, 8
-_CREDENTIALS = "Run `gcloud container clusters get-credentials CLUSTER --location LOCATION`, or set KUBECONFIG."
-_LOG_IN = f"For GKE, install gke-gcloud-auth-plugin and run `gcloud auth login`. {_CREDENTIALS}"
+_CREDENTIALS = "Run `tpuctl init` or `gcloud container clusters get-credentials`, or set KUBECONFIG."
+_LOG_IN = f"For GKE, run `gcloud auth login --update-adc`; gcloud's contexts need gke-gcloud-auth-plugin. {_CREDENTIALS}"
 
 # urllib3 warns of each retry, and the last error says the same.
 logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
@@ -48,13 +49,13 @@ class KubeApi:
     def __init__(self, kubeconfig: str, context: str | None) -> None:
         self._kubeconfig = kubeconfig
         try:
-            contexts, current = config.list_kube_config_contexts(kubeconfig)
-            self.context: str = context or current["name"]
+            # `list_kube_config_contexts` would insist on a sound current context, even where another is named.
+            current = KubeConfigLoader(KubeConfigMerger(kubeconfig).config, context).current_context
         except Exception as error:  # The loader lets YAML's and the file system's errors through.
             raise Unreachable(f"No cluster can be reached with {kubeconfig}: {error}", _CREDENTIALS) from error
+        self.context: str = current["name"]
         self._client = self._new_client()
-        settings = next(entry["context"] for entry in contexts if entry["name"] == self.context)
-        self.default_namespace: str = settings.get("namespace") or "default"
+        self.default_namespace: str = current["context"].get("namespace") or "default"
         self.server: str = self._client.configuration.host
 
     def _new_client(self) -> Any:

@@ -15,11 +15,12 @@ from tpuctl.backends.preflight import check_files, warn_of_waste, with_checkpoin
 from tpuctl.backends.protocol import backend_named
 from tpuctl.backends.uploads import plan_uploads
 from tpuctl.cloud.image import warn_if_stale
+from tpuctl.manifests.jobset import log_image_for
 from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, listed
 from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import run_name
-from tpuctl.spec.settings import Settings, settings_file
+from tpuctl.spec.settings import TPU_VM, Settings
 from tpuctl.store.output import Output
 from tpuctl.store.places import Place
 from tpuctl.store.records import RunRecord
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
     """The mistakes in the files that a launch would read. Remote ones are asked for only if the launch can go ahead."""
     backend = _backend_name(recipe, settings)
-    can_go_ahead = not broken and not (backend == "kubernetes" and _missing_settings(recipe, settings))
+    can_go_ahead = not broken and not _missing_settings(recipe, settings)
     output = Output(settings.runs_location)
     return check_files(recipe, broken, output, remote=can_go_ahead, runs_elsewhere=backend != "local")
 
@@ -70,6 +71,7 @@ def prepare(
     warn_of_waste(recipe)
     uploads: dict[Place, Path] = {}
     if not backend.sees_local_files:
+        recipe, settings = _with_images_pinned(recipe, settings)
         recipe, uploads = plan_uploads(recipe, folder, f"resume-{resume:03}-" if resume else "")
     placement = backend.place(recipe, folder, settings, resume)
     warn_if_stale(placement.log_image or placement.image)
@@ -88,6 +90,14 @@ def prepare(
     return record.model_copy(update=fields), uploads
 
 
+def _with_images_pinned(recipe: Recipe, settings: Settings) -> tuple[Recipe, Settings]:
+    from tpuctl.cloud.registry import pinned
+
+    if settings.image and (not recipe.image or log_image_for(recipe, settings.image)):
+        settings = settings.model_copy(update={"image": pinned(settings.image)})
+    return recipe.model_copy(update={"image": recipe.image and pinned(recipe.image)}), settings
+
+
 def start_claimed(folder: RunFolder, uploads: dict[Place, Path], first: Callable[[], None] = lambda: None) -> None:
     try:
         first()
@@ -101,29 +111,40 @@ def start_claimed(folder: RunFolder, uploads: dict[Place, Path], first: Callable
 
 
 def _check_settings(recipe: Recipe, settings: Settings) -> None:
-    if _backend_name(recipe, settings) == "kubernetes" and (missing := _missing_settings(recipe, settings)):
-        raise _no_cluster(recipe, missing)
+    if missing := _missing_settings(recipe, settings):
+        raise _not_set_up(recipe, settings, missing)
 
 
 def _backend_name(recipe: Recipe, settings: Settings) -> str:
-    return settings.on or ("local" if recipe.slice.type.startswith(("cpu-", "gpu-")) else "kubernetes")
+    is_tpu = not recipe.slice.type.startswith(("cpu-", "gpu-"))
+    return settings.on or ((settings.tpus_on or "kubernetes") if is_tpu else "local")
 
 
 def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
+    if (backend := _backend_name(recipe, settings)) == "local":
+        return []
     needed = {
+        "a project and a zone": backend != TPU_VM or (settings.project and settings.zone),
         "a bucket (--output gs://BUCKET/PATH)": settings.runs_location.startswith(GCS),
-        "an image (--image, from `tpuctl image build --push`)": recipe.image or settings.image,
+        "an image (--image)": recipe.image or settings.image,
     }
     return [what for what, is_set in needed.items() if not is_set]
 
 
-def _no_cluster(recipe: Recipe, missing: list[str]) -> InputError:
-    slice_ = recipe.slice.resolve()
-    fix = f"Give the flags, set TPUCTL_OUTPUT and TPUCTL_IMAGE, or write them to {settings_file()}."
-    fix += " docs/kubernetes.md has the steps."
+def _not_set_up(recipe: Recipe, settings: Settings, missing: list[str]) -> InputError:
+    slice_, on_vms = recipe.slice.resolve(), _backend_name(recipe, settings) == TPU_VM
+    first = (
+        ["init --on tpu-vm"]
+        if on_vms
+        else ["init", f"cluster create --slice {slice_.name}"][: 1 + bool(slice_.generation)]
+    )
+    commands = first * (not missing[0].startswith("an image")) + ["image build --push"]
+    fix = f"To set that up: {', then '.join(f'tpuctl {command}' for command in commands)}"
     if slice_.generation:
-        fix += "\n  On a TPU VM, use --on local. To rehearse it on this machine, add --rehearse."
-    return InputError(f"Running {slice_} on Kubernetes needs {listed(missing, 'and')}.", fix)
+        fix += "\n  To rehearse it on this machine, add --rehearse. If this machine is a TPU VM, use --on local."
+    return InputError(
+        f"Running {slice_} on {'TPU VMs' if on_vms else 'Kubernetes'} needs {listed(missing, 'and')}.", fix
+    )
 
 
 def _unused_folder(recipe: Recipe, name: str | None, output: Output) -> RunFolder:

@@ -4,29 +4,23 @@ import itertools
 import json
 import os
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tpuctl.backends import processes
+from tpuctl.backends import processes, supervisors
 from tpuctl.backends.local import KEEPER_READY
+from tpuctl.backends.supervisors import Supervisor, supervisor_failure
 from tpuctl.spec import causes
 from tpuctl.spec.exit_codes import TERMINATED
-from tpuctl.spec.host import WORKLOAD_MODULE, Host, jax_environment
+from tpuctl.spec.host import LOOPBACK, Host
 from tpuctl.spec.recipe import Recipe
 from tpuctl.store.attempts import Attempt
 from tpuctl.store.places import place
 from tpuctl.store.records import Ending, Failure
 from tpuctl.store.run_folder import RunFolder
-
-_POLL_SECONDS = 0.05
-# After a crash or a hang nothing can be saved, so the hosts get only the time to write their logs.
-_SECONDS_AFTER_A_CRASH = 10
 
 
 class Keeper:
@@ -54,68 +48,29 @@ class Keeper:
             attempt.end(Ending.of("stopped" if failure else "succeeded"))
 
     def _run(self, attempt: Attempt, on_start: Callable[[], None]) -> Failure | None:
-        coordinator = f"127.0.0.1:{_free_port()}"
+        coordinator = f"{LOOPBACK}:{supervisors.free_port()}"
         hosts = [self._start_host(attempt.number, index, coordinator) for index in range(self._slice.total_hosts)]
-        identities = [processes.identify(host.pid) for host in hosts]
-        grace = self._recipe.cluster.grace_period
+        grace: float = self._recipe.cluster.grace_period
         try:
-            attempt.record_start({"processes": [processes.identify(os.getpid()), *identities]})
+            attempt.record_start({"processes": [processes.identify(os.getpid()), *(host.identity for host in hosts)]})
             on_start()
-            while None in (codes := [host.poll() for host in hosts]) and not any(codes):
-                if self.stopping.wait(_POLL_SECONDS):
+            while None in (codes := [host.process.poll() for host in hosts]) and not any(codes):
+                if self.stopping.wait(supervisors.POLL_SECONDS):
                     break
-            # A supervisor that was killed has left no word of its own.
-            for index, code in enumerate(codes):
-                if code:
-                    attempt.record_failure(_of_supervisor(index, 128 - code if code < 0 else code))
-            if (first := attempt.first_failure()) and not first.leaves_time_to_save and not self._recipe.command:
-                grace = min(grace, _SECONDS_AFTER_A_CRASH)
+            for failure in filter(None, (host.failure() for host in hosts)):
+                attempt.record_failure(failure)
+            grace = supervisors.grace_seconds(self._recipe, attempt)
         finally:
-            _end(hosts, identities, grace)
-        if not any(host.returncode for host in hosts):
+            supervisors.end(hosts, grace)
+        if not any(host.process.returncode for host in hosts):
             return None
-        return attempt.cause(len(hosts)) or _of_supervisor(0, TERMINATED)
+        return attempt.cause(len(hosts)) or supervisor_failure(0, TERMINATED)
 
-    def _start_host(self, attempt: int, index: int, coordinator: str) -> subprocess.Popen[bytes]:
-        slice_ = self._slice
-        slice_index, host_in_slice = divmod(index, slice_.hosts)
-        where = (slice_index, host_in_slice, slice_.hosts, slice_.total_hosts)
-        record = self._folder.record
-        launch = (record.resume, record.first_attempt)
-        host = Host(
-            str(self._recipe_file), self._folder.url, attempt - record.first_attempt, *where, coordinator, *launch
-        )
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", WORKLOAD_MODULE],
-            env=os.environ | jax_environment(slice_) | self._recipe.env | host.environment(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-
-def _of_supervisor(host: int, code: int) -> Failure:
-    message = f"The supervisor of host {host} ended with status {code}."
-    fix = "If nobody killed it, check the machine's memory and disk, and access to the run folder."
-    kind = causes.PREEMPTED if code == TERMINATED else causes.VANISHED
-    return Failure(host=host, exit_code=code, kind=kind, message=message, fix=fix)
-
-
-def _end(hosts: list[subprocess.Popen[bytes]], identities: list[processes.Identity], grace: float) -> None:
-    for host in hosts:
-        host.terminate()
-    deadline = time.monotonic() + grace
-    while None in [host.poll() for host in hosts] and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    for host, identity in zip(hosts, identities, strict=True):
-        processes.kill_session(identity)
-        host.wait()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    def _start_host(self, attempt: int, index: int, coordinator: str) -> Supervisor:
+        slice_, record = self._slice, self._folder.record
+        where = (*divmod(index, slice_.hosts), slice_.hosts, slice_.total_hosts)
+        files, launch = (str(self._recipe_file), self._folder.url), (record.resume, record.first_attempt)
+        return Supervisor(Host(*files, attempt - record.first_attempt, *where, coordinator, *launch), self._recipe)
 
 
 def _release_launcher() -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.settings import Settings
+from tpuctl.spec.settings import TPU_VM, Settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.records import State
 from tpuctl.store.run_folder import RunFolder
@@ -70,4 +70,8 @@ def backend_named(name: str) -> Backend:
         from tpuctl.backends.kubernetes import KubernetesBackend
 
         return KubernetesBackend()
+    if name == TPU_VM:
+        from tpuctl.backends.tpu_vm import TpuVmBackend
+
+        return TpuVmBackend()
     raise InputError(f"This tpuctl has no backend `{name}`.", "Upgrade tpuctl.")

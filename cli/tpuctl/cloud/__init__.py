@@ -1,1 +1,1 @@
-"""Setting up: the workload's image."""
+"""Google Cloud's services, one file each, and the workload's image."""

@@ -18,9 +18,14 @@ log = logging.getLogger(__name__)
 
 BUILDERS = ("docker", "podman", "buildah")
 _NAME = "tpuctl"
+_EXAMPLE = "REGION-docker.pkg.dev/PROJECT/REPOSITORY"
 _REGISTRY = re.compile(r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+)(:\d+)?(/[a-z0-9]+([._-]+[a-z0-9]+)*)*")
 _OUR_TAG = re.compile(rf"(?:^|/){_NAME}:(\d[\w.]*-[0-9a-f]{{12}})(-[0-9a-f]{{6}})?(@|$)")
 _DENIED = re.compile(r"unauthori[sz]ed|unauthenticated|denied|authentication required", re.IGNORECASE)
+
+
+class _Denied(TpuctlError):
+    """The registry refused a push."""
 
 
 class Image(BaseModel):
@@ -31,7 +36,9 @@ class Image(BaseModel):
 
 
 def build_image(registry: str | None, *, push: bool, base: str | None = None, builder: str | None = None) -> Image:
-    registry = _checked(registry, push)
+    if push and not registry:
+        raise InputError("--push needs a registry.", f"Run `tpuctl init`, or give --registry {_EXAMPLE}.")
+    registry = checked_registry(registry or "localhost")
     if not (builder := next(filter(shutil.which, [builder] if builder else BUILDERS), None)):
         raise TpuctlError(
             f"Building an image needs {listed(BUILDERS)} on PATH.", "Install the one that you named, or any."
@@ -60,7 +67,7 @@ def build_image(registry: str | None, *, push: bool, base: str | None = None, bu
                 str(folder),
             )
         if push:
-            name += f"@{_push(builder, name, Path(scratch, 'digest'))}"
+            name += f"@{_push_logged_in(builder, name, Path(scratch, 'digest'))}"
     return Image(image=name, built=not is_there, pushed=push, builder=builder)
 
 
@@ -77,13 +84,26 @@ def warn_if_stale(image: str | None) -> None:
         log.warning(message, "tpuctl image build --push")
 
 
-def _checked(registry: str | None, push: bool) -> str:
-    example = "REGION-docker.pkg.dev/PROJECT/REPOSITORY"
-    if push and not registry:
-        raise InputError("--push needs a registry.", f"Give --registry {example}, or set `registry`.")
-    if not _REGISTRY.fullmatch(name := (registry or "localhost").lower().removeprefix("https://").rstrip("/")):
-        raise InputError(f"`{registry}` is not a registry.", f"Write {example}, with no image name or tag.")
+def checked_registry(registry: str) -> str:
+    if not _REGISTRY.fullmatch(name := registry.lower().removeprefix("https://").rstrip("/")):
+        raise InputError(f"`{registry}` is not a registry.", f"Write {_EXAMPLE}, with no image name or tag.")
     return name
+
+
+def _push_logged_in(builder: str, name: str, digest_file: Path) -> str:
+    """A builder that Google's registry does not know is given a token, good for an hour, of the user's credentials."""
+    from tpuctl.cloud.apis import fresh_credentials
+    from tpuctl.cloud.registry import googles_host
+
+    try:
+        return _push(builder, name, digest_file)
+    except _Denied:
+        if not (host := googles_host(name)):
+            raise
+    log.info("Logging %s in to %s with your Google credentials.", builder, host)
+    login = [builder, "login", "--username", "oauth2accesstoken", "--password-stdin", host]
+    subprocess.run(login, input=fresh_credentials().token, text=True, stdout=subprocess.DEVNULL)
+    return _push(builder, name, digest_file)
 
 
 def _push(builder: str, name: str, digest_file: Path) -> str:
@@ -105,8 +125,8 @@ def _run(*command: str) -> str:
             recent.append(line)
     if not process.returncode:
         return "".join(recent)
-    fix = "Its own message is above."
+    message = f"`{command[0]} {command[1]}` ended with status {process.returncode}."
     if command[1] == "push" and _DENIED.search("".join(recent)):
-        host = command[-1].partition("/")[0]
-        fix = f"Log in. For Artifact Registry: gcloud auth configure-docker {host}"
-    raise TpuctlError(f"`{command[0]} {command[1]}` ended with status {process.returncode}.", fix)
+        login = f"gcloud auth configure-docker {command[-1].partition('/')[0]}"
+        raise _Denied(message, f"Log in. Artifact Registry needs roles/artifactregistry.writer, and: {login}")
+    raise TpuctlError(message, "Its own message is above.")

@@ -1,5 +1,7 @@
 """recipes, models, slices, schema"""
 
+import contextlib
+
 import click
 
 from tpuctl.commands.options import json_option
@@ -8,7 +10,7 @@ from tpuctl.spec.errors import InputError, suggest
 from tpuctl.spec.loading import load, shipped_recipes
 from tpuctl.spec.presets import PRESETS
 from tpuctl.spec.schema import json_schema
-from tpuctl.spec.slices import GIB, common_slices, resolve_slice
+from tpuctl.spec.slices import GIB, Slice, SliceError, common_slices, resolve_slice
 
 
 @click.command()
@@ -68,36 +70,54 @@ def models(as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--zone", help="Only those that Google's TPU API offers there.")
 @json_option
-def slices(as_json: bool) -> None:
+def slices(zone: str | None, as_json: bool) -> None:
     """List the TPU slices.
 
-    v4 and v5p also come in every other multiple of 64 chips. `cpu-N` is N emulated devices, `gpu-N` a machine's GPUs.
+    v4, v5p and tpu7x also come in every other multiple of 64 chips. `cpu-N` is N emulated devices, and `gpu-N` a
+    machine's GPUs.
     """
+    shapes = _offered_in(zone) if zone is not None else common_slices()
     rows = [
         {
             "name": shape.name,
             "generation": generation.name,
             "topology": shape.topology,
             "chips": shape.chips,
+            "devices": shape.devices,
             "hosts": shape.hosts,
             "chips_per_host": shape.chips_per_host,
             "hbm_bytes": generation.hbm_bytes,
             "machine_type": shape.machine_type,
             "gke_accelerator": generation.gke_accelerator,
         }
-        for usual in common_slices()
+        for usual in shapes
         for shape in [usual, *([resolve_slice(usual.name, chips_per_host=4)] if usual.has_two_host_shapes else [])]
         if (generation := shape.generation)
     ]
     if as_json:
         print_json({"slices": rows})
         return
-    keys = ("name", "topology", "chips", "hosts", "chips_per_host", "machine_type")
+    keys = ("name", "topology", "chips", "devices", "hosts", "chips_per_host", "machine_type")
     print_table(
         [*(key.replace("_", " ") for key in keys), "HBM a chip"],
         ([*(row[key] for key in keys), f"{int(str(row['hbm_bytes'])) // GIB} GiB"] for row in rows),
     )
+
+
+def _offered_in(zone: str) -> list[Slice]:
+    from tpuctl.cloud.tpu_api import TpuApi
+    from tpuctl.spec.settings import load_settings
+
+    settings, shapes = load_settings(zone=zone), []
+    for name in TpuApi(settings.required("project"), settings.required("zone")).offered():
+        with contextlib.suppress(SliceError):  # v2 and v3
+            shapes.append(resolve_slice(name))
+    click.echo(
+        f"{settings.zone} offers {len(shapes)} slices, whatever its stock. This API does not know tpu7x.", err=True
+    )
+    return sorted(shapes, key=lambda shape: (shape.name.partition("-")[0], shape.chips))
 
 
 @click.command()

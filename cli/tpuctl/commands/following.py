@@ -15,7 +15,7 @@ from tpuctl.insight.run import Run, patiently
 from tpuctl.insight.status import RESTARTED, Status
 from tpuctl.spec.causes import UNREACHABLE
 from tpuctl.spec.host import CHAT_ROUTE
-from tpuctl.spec.settings import load_settings
+from tpuctl.spec.settings import TPU_VM, load_settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import place
 from tpuctl.store.run_folder import RunFolder
@@ -48,7 +48,8 @@ def how_to_reach(run: Run, status: Status) -> list[str]:
         return []
     lines = [f"{status.endpoint}/v1"] + [f"{status.endpoint}{CHAT_ROUTE}/"] * run.recipe["serve"]["chat_page"]
     if status.backend != "local":
-        return [f"{lines[0]}, inside the cluster", f"from this machine: tpuctl connect {reference(run)}"]
+        where = "on host 0" if status.backend == TPU_VM else "inside the cluster"
+        return [f"{lines[0]}, {where}", f"from this machine: tpuctl connect {reference(run)}"]
     return lines
 
 

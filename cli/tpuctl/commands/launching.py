@@ -23,9 +23,9 @@ from tpuctl.insight.sweeps import Sweep
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.loading import load
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.settings import Settings, load_settings
+from tpuctl.spec.settings import BACKENDS, Settings, load_settings
 
-_BACKENDS = click.Choice(["local", "kubernetes"], case_sensitive=False)
+_BACKENDS = click.Choice(BACKENDS, case_sensitive=False)
 _detach_option = click.option("--detach", is_flag=True, help="Print the run's name and return.")
 _force_option = click.option("--force", is_flag=True, help="Start it even if the plan says that it cannot fit.")
 

@@ -3,6 +3,7 @@
 import importlib
 import io
 import logging
+import os
 import sys
 from typing import Any
 
@@ -29,11 +30,27 @@ _SECTIONS = {
         **dict.fromkeys(("collect", "export"), "reading"),
         "delete": "ending",
     },
-    "Setting up": dict.fromkeys(("doctor", "image"), "setting_up"),
+    "Setting up": {
+        "init": "initialising",
+        "cluster": "clusters",
+        **dict.fromkeys(("image", "doctor"), "setting_up"),
+        "context": "initialising",
+    },
     "What is built in": dict.fromkeys(("recipes", "models", "slices", "schema"), "catalogue"),
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+_NEED_NO_SETTINGS = ("context", "recipes", "models", "schema")
 _INTERRUPTED = 130
+
+
+def _use_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    if name:
+        os.environ["TPUCTL_CONTEXT"] = name
+
+
+_CONTEXT = click.Option(
+    ["--context"], metavar="NAME", expose_value=False, callback=_use_context, help="Use this context of the settings."
+)
 
 
 class _Commands(click.Group):
@@ -46,7 +63,11 @@ class _Commands(click.Group):
                 return None
             ctx.fail(f"No such command `{cmd_name}`. {suggest(cmd_name, _MODULES, '`tpuctl --help` lists them.')}")
         members = vars(importlib.import_module(f"tpuctl.commands.{_MODULES[cmd_name]}")).values()
-        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        command = next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        if cmd_name not in _NEED_NO_SETTINGS:
+            for leaf in getattr(command, "commands", {cmd_name: command}).values():
+                leaf.params += [_CONTEXT] * (_CONTEXT not in leaf.params)
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
@@ -70,7 +91,10 @@ class _ToStderr(logging.Handler):
 
 
 @click.group(
-    "tpuctl", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    "tpuctl",
+    cls=_Commands,
+    params=[_CONTEXT],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="tpuctl")
 def main() -> None:

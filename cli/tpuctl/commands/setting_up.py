@@ -8,7 +8,7 @@ from tpuctl.cloud.image import BUILDERS, build_image
 from tpuctl.commands.options import image_option, json_option, output_option, set_option
 from tpuctl.commands.printing import print_facts, print_json
 from tpuctl.spec.loading import load
-from tpuctl.spec.settings import load_settings, save_settings, settings_file
+from tpuctl.spec.settings import TPU_VM, load_settings, save_settings, settings_file
 
 
 @click.command()
@@ -16,13 +16,14 @@ from tpuctl.spec.settings import load_settings, save_settings, settings_file
 @set_option
 @output_option
 @image_option
+@click.option("--on", type=click.Choice(["kubernetes", TPU_VM], case_sensitive=False), help="Default: the settings'.")
 @json_option
 def doctor(source: str | None, changes: tuple[str, ...], as_json: bool, **flags: str | None) -> None:
-    """Check the bucket, the image and the cluster, with each fix.
+    """Check credentials, bucket, image and cluster, with each fix.
 
     With a recipe, it also looks for its node pools and its queue. It exits with 1 if a check fails.
     """
-    from tpuctl.insight.doctor import examine
+    from tpuctl.insight.doctor.examining import examine
 
     checks = []
     for check in examine(load_settings(**flags), load(source, changes) if source else None):

@@ -7,6 +7,7 @@ import click
 from tpuctl.commands.following import detaching_on_interrupt, how_to_reach, log_text
 from tpuctl.commands.options import json_option, output_option, run_argument
 from tpuctl.commands.printing import ago, duration, number, print_facts, print_json, print_table, visible
+from tpuctl.insight.holdings import holdings
 from tpuctl.insight.run import Run
 from tpuctl.insight.status import Status, statuses_in
 from tpuctl.spec.errors import InputError
@@ -18,18 +19,26 @@ from tpuctl.store.output import Output
 @output_option
 @json_option
 def list_runs(output: str | None, as_json: bool) -> None:
-    """List the runs, the newest first."""
-    runs = Output(load_settings(output=output).runs_location)
+    """List the runs, the newest first, and TPU VMs that hold quota."""
+    settings = load_settings(output=output)
+    runs = Output(settings.runs_location)
     statuses = statuses_in(runs)
+    held = holdings(settings, runs, statuses)
     if as_json:
-        print_json({"runs": [status.model_dump(mode="json") for status in statuses]})
-    elif not statuses:
-        click.echo(f"There are no runs in {runs.root}. Start one: tpuctl launch quickstart", err=True)
-    else:
+        documents = [status.model_dump(mode="json") for status in statuses]
+        print_json({"runs": documents, "holding_quota": [each.model_dump() for each in held]})
+        return
+    if statuses:
         print_table(
             ["run", "state", "step", "loss", "slice", "on", "launched"],
             ([s.run, s.state, _step(s), number(s.loss, ".4f"), s.slice, s.backend, ago(s.created)] for s in statuses),
         )
+    else:
+        click.echo(f"There are no runs in {runs.root}. Start one: tpuctl launch quickstart", err=True)
+    if held:
+        click.echo()
+        rows = ([each.name, each.state, each.slice, each.zone, each.release] for each in held)
+        print_table(["holds TPU quota", "state", "slice", "zone", "to release it"], rows)
 
 
 @click.command("status")

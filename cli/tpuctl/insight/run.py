@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from tpuctl.backends.exporting import export_checkpoint
 from tpuctl.backends.protocol import Unreachable, backend_named
@@ -26,7 +27,7 @@ from tpuctl.insight.profiling.summary import ProfileSummary
 from tpuctl.insight.status import SILENCE, Status, status_of
 from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError
-from tpuctl.spec.settings import load_settings
+from tpuctl.spec.settings import TPU_VM, Settings, load_settings
 from tpuctl.store.collect import PARTS, OnProgress, collect
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import StoreAway
@@ -84,7 +85,18 @@ class Run:
         for status in self._statuses(time.monotonic() + (math.inf if timeout is None else timeout)):
             if on_status:
                 on_status(status)
+        if status.has_ended and status.kind != causes.UNREACHABLE and status.backend == TPU_VM:
+            self._release_slice()
         return status
+
+    def _release_slice(self) -> None:
+        """The VMs do so themselves, but a request that failed or was preempted has none, and still holds quota."""
+        from tpuctl.backends.tpu_vm import TpuVmBackend
+
+        try:
+            TpuVmBackend().release(self._folder)
+        except TpuctlError as error:
+            log.warning("Its slice may still be held; `tpuctl list` shows that. %s", error.message)
 
     def _statuses(self, deadline: float = math.inf) -> Iterator[Status]:
         """Until the end. A bucket or a cluster that is away for a while is no end."""
@@ -100,11 +112,13 @@ class Run:
             time.sleep(max(min(self._poll_seconds, deadline - time.monotonic()), 0))
 
     def stop(self) -> Status:
-        """Returns once the run has saved and stopped. One that has already ended stays as it is."""
+        """Returns once the run has saved and stopped. One that has ended stays as it is, but gives up its TPU VMs."""
         folder, status = self._folder, self.status()
-        if status.has_ended and status.state != "lost":
-            return status
         backend = backend_named(folder.record.backend)
+        if status.has_ended and status.state != "lost":
+            if backend.name == TPU_VM:
+                backend.stop(folder)
+            return status
         seen = backend.observe(folder)  # If it is out of reach, that is the answer, and the folder stays as it was.
         if status.state != "lost":
             folder.request_stop()
@@ -140,18 +154,21 @@ class Run:
         same = {"image": image or our_image, "namespace": record.handle.get("namespace")}
         if status.kind != causes.UNREACHABLE and not settings.kube_context:
             same["kube_context"] = record.handle.get("context")
+        if record.backend == TPU_VM:  # A variable is how to move it to another zone.
+            kept = (name for name in Settings.model_fields if not os.environ.get(f"TPUCTL_{name.upper()}"))
+            same |= {name: record.handle[name] for name in kept if name in record.handle}
         settings = settings.model_copy(update={name: value for name, value in same.items() if value})
         resume_run(self._folder, set, settings, status.attempts, step, force)
 
     def delete(self) -> None:
-        """Stops the run, and removes its JobSet and its whole folder."""
+        """Stops the run, and removes its JobSet or VMs and its whole folder."""
         status = self.status()
         try:
             backend_named(self._folder.record.backend).stop(self._folder)
         except Unreachable as error:
             if not status.has_ended:
                 raise
-            log.warning("Its JobSet or processes, if any are left, stay. %s", error.message)
+            log.warning("Its JobSet, VMs or processes, if any are left, stay. %s", error.message)
         self._folder.delete()
 
     def logs(
@@ -185,7 +202,7 @@ class Run:
         for number, status in enumerate(self._statuses()):
             if status.endpoint:
                 backend = backend_named(self._folder.record.backend)
-                return backend.reaching(self._folder, int(status.endpoint.rpartition(":")[2]), port)
+                return backend.reaching(self._folder, urlsplit(status.endpoint).port or 0, port)
             if not number and not status.has_ended:
                 log.info("Waiting for %s to serve; it is %s.", self.name, status.phase or status.state)
         message = f"{self.name} does not serve: its state is {status.state}. {status.reason or ''}".strip()

@@ -93,6 +93,7 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
         "fatal_exit_codes": sorted(map(int, FatalExit)),
         "keep_finished": cluster.keep_finished or (None if own_words else _KEEP_FINISHED_SECONDS),
         "node_selector": node_selector(slice_, cluster),
+        "shunned_labels": list(_CAPACITY_LABELS.values()) if cluster.capacity == "on-demand" else [],
         "tolerated_taints": list(filter(None, [resource, _CAPACITY_LABELS.get(cluster.capacity or "")])),
         "chip_resource": resource,
         "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}) | serves,
@@ -160,6 +161,12 @@ def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
     if cluster.reservation_project:
         selector["cloud.google.com/reservation-project"] = cluster.reservation_project
     return selector
+
+
+def selector_with_patch(recipe: Recipe) -> dict[str, str | None]:
+    """What the pods select in the end."""
+    patched = (recipe.cluster.patch.pod.get("spec") or {}).get("nodeSelector") or {}
+    return node_selector(recipe.slice.resolve(), recipe.cluster) | patched
 
 
 def _pod_annotations(cluster: Cluster, target: Target) -> dict[str, str]:

@@ -3,11 +3,12 @@
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, create_model
 
+from tpuctl import __version__
 from tpuctl.spec import locations
 from tpuctl.spec.cluster import Cluster
-from tpuctl.spec.errors import Key
+from tpuctl.spec.errors import InputError, Key, dotted
 from tpuctl.spec.fields import ANY_CASE, NUMERIC, Count, Natural, Section, Text, mistake
 from tpuctl.spec.generation import ASSUMED_ADAPTER_RANK, Decode, Serve
 from tpuctl.spec.mesh import AXES, REST, resolve_axes
@@ -224,3 +225,9 @@ class Recipe(Section):
         train, evaluation = self.train or Train(), self.eval or Eval()
         rows = evaluation.batch_size or train.batch_size // train.accumulate
         return rows, evaluation.sequence_length or train.sequence_length
+
+
+def not_understood(error: ValidationError) -> InputError:
+    """For an image that is given a recipe by a launcher of another release."""
+    message = f"This image has tpuctl {__version__}, which does not understand `{dotted(error.errors()[0]['loc'])}`."
+    return InputError(message, "Run `tpuctl image build --push` where you launch.")

@@ -64,6 +64,7 @@ class Settings(Section):
     machine_account: Account | None = Field(
         None, description="The Google service account of new nodes and TPU VMs. Default: Compute Engine's."
     )
+    vm_runtime: Text | None = Field(None, description="The software of TPU VMs. Default: by the generation.")
     kube_context: Text | None = Field(None, description="A context of the kubeconfig. Default: its current one.")
     namespace: DnsLabel | None = Field(None, description="For recipes that name none. Default: the kubeconfig's.")
     queue: DnsName | None = Field(None, description="The Kueue LocalQueue, for recipes that name none.")
@@ -125,7 +126,7 @@ def checked_settings(sources: dict[str, tuple[Any, str]]) -> Settings:
         raise InputError(f"{source}: `{value}` is not valid.", f"{error['msg']}.") from None
 
 
-def save_settings(*, makes_current: bool = False, **values: str | int | None) -> None:
+def save_settings(makes_current: bool = False, /, **values: str | int | None) -> None:
     """Into the context in use, if there is one; None removes a setting. The rest and the comments stay."""
     context = _context_in(_read_file())
     file, yaml, text = settings_file().resolve(), YAML(), io.StringIO()

@@ -39,6 +39,20 @@ class Attempt:
     def hosts_done(self) -> int:
         return len(self._hosts_in("done"))
 
+    def record_coordinator(self, address: str) -> None:
+        """Where the hosts of TPU VMs join host 0."""
+        (self._folder / "coordinator.json").create(json.dumps(address).encode())
+
+    def coordinator(self) -> str | None:
+        return (self._folder / "coordinator.json").read_json()
+
+    def mark_left(self, host: int) -> None:
+        """Nothing of this attempt runs on that TPU VM any more."""
+        (self._folder / f"left/{host:03}").write(b"")
+
+    def hosts_left(self) -> set[int]:
+        return self._hosts_in("left")
+
     def record_stall(self, stall: Stall) -> None:
         (self._folder / f"stalls/{stall.host:03}.json").write(stall.encoded())
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -143,13 +143,6 @@ class GcsPlace(Place):
             fields = "items(name,metadata),nextPageToken"
             blobs = _client().list_blobs(self.bucket, prefix=self._prefix, fields=fields, retry=_RETRY)
             return {blob.name.removeprefix(self._prefix): (blob.metadata or {}).get(_NOTE, "") for blob in blobs}
-
-    def members_with(self, roles: Collection[str]) -> set[str]:
-        """Who has one of them on the bucket itself. No one, if we may not look."""
-        with contextlib.suppress(FileNotFoundError, StoreError), self._calling() as blob:
-            policy = blob.bucket.get_iam_policy(requested_policy_version=3, retry=_RETRY)
-            return {member for binding in policy.bindings if binding["role"] in roles for member in binding["members"]}
-        return set()
 
     def _objects(self) -> dict[str, int]:
         with self._calling(absent_is_bucket=True):

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tpuctl import __version__
 from tpuctl.spec import causes
-from tpuctl.spec.errors import InputError, TpuctlError, dotted
+from tpuctl.spec.errors import TpuctlError
 from tpuctl.spec.exit_codes import ATTEMPT_TAKEN, FREE_EXITS, TERMINATED, FatalExit
 from tpuctl.spec.host import JOBSET_UID, NAMESPACE, Host
 from tpuctl.spec.names import jobset_name, service_name
-from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.recipe import Recipe, not_understood
 from tpuctl.store.logs import LogWriter
 from tpuctl.store.places import place
 from tpuctl.store.records import Failure, Heartbeat, RunRecord, now
@@ -50,10 +49,7 @@ def read_recipe(host: Host) -> Recipe:
     try:
         return Recipe.model_validate_json(Path(host.recipe_file).read_bytes())
     except ValidationError as error:
-        message = (
-            f"This image has tpuctl {__version__}, which does not understand `{dotted(error.errors()[0]['loc'])}`."
-        )
-        raise InputError(message, "Run `tpuctl image build --push` where you launch.") from None
+        raise not_understood(error) from None
 
 
 def claim_run(host: Host, recipe: Recipe, folder: RunFolder) -> None:

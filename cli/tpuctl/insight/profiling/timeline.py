@@ -77,9 +77,8 @@ class Timeline:
     def _read_device(self, plane: Plane) -> None:
         stats = plane.kind_stats()
         kinds = {kind: (name, str(stats[kind].get("hlo_category") or "")) for kind, name in plane.names.items()}
-        if "TPU v7x" in plane.device_type:
-            # All that waits for a SparseCore has one category, so only its name tells a collective from a copy.
-            kinds |= {kind: (name, "") for kind, (name, category) in kinds.items() if category in _OFFLOADED}
+        # All that waits for a SparseCore has one category, so only its name tells a collective from a copy.
+        kinds |= {kind: (name, "") for kind, (name, category) in kinds.items() if category in _OFFLOADED}
         self.has_dropped_events |= any(map(_DROPPED.search, plane.names.values()))
         for line in plane.lines():
             if not len(line.kinds):

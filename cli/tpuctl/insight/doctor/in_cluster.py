@@ -1,31 +1,25 @@
-"""Whether the bucket, the cluster and the image are ready for a launch."""
+"""The checks that ask Kubernetes."""
 
 import re
-import uuid
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
-
-from pydantic import BaseModel
 
 from tpuctl.backends.kube_api import ApiError, connect
 from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, name_of
-from tpuctl.cloud.image import is_stale
-from tpuctl.cloud.registry import has_image
-from tpuctl.manifests.jobset import CHIP_RESOURCES, node_selector
+from tpuctl.cloud.gke import GkeCluster
+from tpuctl.cloud.project import NODE_ROLES
+from tpuctl.insight.doctor import in_project
+from tpuctl.insight.doctor.check import Check
+from tpuctl.manifests.jobset import CHIP_RESOURCES, selector_with_patch
+from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import TpuctlError, listed
-from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.resolution import host_shape_is_open, resolved
-from tpuctl.spec.settings import Settings, settings_file
-from tpuctl.store.summaries import SHARED_FOLDER
-
-type Verdict = Literal["ok", "warning", "failed"]
+from tpuctl.spec.resolution import host_shape_is_open, resolved, with_cluster_settings
+from tpuctl.spec.settings import Settings
 
 _OLDEST_JOBSET = (0, 10, 1)
-_INSTALL = "kubectl apply --server-side -f https://github.com/kubernetes-sigs/{0}/releases/download/{1}/manifests.yaml"
-_INSTALL_JOBSET, _INSTALL_KUEUE = _INSTALL.format("jobset", "v0.12.0"), _INSTALL.format("kueue", "v0.17.0")
+_INSTALL_JOBSET, _INSTALL_KUEUE = (f"kubectl apply --server-side -f {add_on.release}" for add_on in (JOBSET, KUEUE))
 _NEEDED = {
     "jobsets.jobset.x-k8s.io": ("create", "get", "delete"),
     "configmaps": ("create",),
@@ -34,27 +28,16 @@ _NEEDED = {
 }
 _NEEDED_TO_SERVE = {"services": ("create", "delete"), "pods/portforward": ("get", "create")}
 _POOL_LABEL, _IDENTITY_LABEL = "cloud.google.com/gke-nodepool", "iam.gke.io/gke-metadata-server-enabled"
-_WRITING_ROLES = ("roles/storage.objectUser", "roles/storage.objectAdmin", "roles/storage.admin")
-_ON_CLUSTER = "--cluster CLUSTER --location LOCATION"
-_BUILD = "tpuctl image build --push"
 
 
-class Check(BaseModel):
-    """A warning is what could not be seen from here, or may be as meant."""
-
-    name: str
-    verdict: Verdict
-    message: str
-    fix: str = ""
-
-    def __init__(self, name: str, verdict: Verdict, message: str, fix: str = "") -> None:
-        super().__init__(name=name, verdict=verdict, message=message, fix=fix)
-
-
-def examine(settings: Settings, recipe: Recipe | None) -> Iterator[Check]:
-    yield (bucket := _bucket(settings))
-    yield _image((recipe and recipe.image) or settings.image)
-    cluster = recipe.cluster if recipe else Cluster()
+def cluster_checks(settings: Settings, recipe: Recipe | None, *, has_bucket: bool) -> Iterator[Check]:
+    recipe = recipe and with_cluster_settings(recipe, settings)
+    cluster = recipe.cluster if recipe else Cluster(queue=settings.queue, service_account=settings.service_account)
+    if settings.cluster and not settings.kube_context:
+        yield Check(
+            "cluster", "failed", f"{settings.cluster} is not set up yet.", "tpuctl cluster create --slice SLICE"
+        )
+        return
     try:
         api = connect(settings.kube_context)
         objects = RunObjects(api, cluster.namespace or settings.namespace or api.default_namespace, "")
@@ -65,36 +48,18 @@ def examine(settings: Settings, recipe: Recipe | None) -> Iterator[Check]:
     except TpuctlError as error:
         yield Check("cluster", "failed", error.message, error.fix)
         return
+    if gke := in_project.gke_cluster(settings, api.context):
+        yield in_project.machine_roles(settings, NODE_ROLES)
     if recipe and recipe.slice.resolve().generation:
-        yield _pools(recipe, settings, nodes)
-    if bucket.verdict == "ok":
-        yield _identity(settings, objects.namespace, cluster, nodes or [])
-
-
-def _bucket(settings: Settings) -> Check:
-    from tpuctl.store.places import place
-
-    if not settings.runs_location.startswith(GCS):
-        return Check("bucket", "failed", "None is set.", f"Write `output: gs://BUCKET/runs` in {settings_file()}.")
-    probe = place(settings.runs_location) / SHARED_FOLDER / f"doctor-{uuid.uuid4().hex}"
-    try:
-        probe.write(b"")
-        probe.delete()
-    except TpuctlError as error:
-        return Check("bucket", "failed", error.message, error.fix)
-    return Check("bucket", "ok", f"Your credentials can write to {settings.runs_location}.")
-
-
-def _image(image: str | None) -> Check:
-    if not image:
-        return Check("image", "failed", "None is set.", f"{_BUILD} --registry REGION-docker.pkg.dev/PROJECT/REPOSITORY")
-    if (is_there := has_image(image)) is False:
-        return Check("image", "failed", f"Its registry does not have {image}.", _BUILD)
-    if is_stale(image):
-        return Check("image", "warning", f"{image} was built from another tpuctl than this one.", _BUILD)
-    if not is_there:
-        return Check("image", "warning", f"The registry does not tell this machine whether it has {image}.")
-    return Check("image", "ok", f"{image} is in its registry.")
+        yield in_project.pools(recipe, settings, gke[1]) if gke else _nodes(recipe, settings, nodes)
+    if has_bucket:
+        bypassed = _bypassed_identity(cluster, nodes or [], gke and gke[0])
+        is_off = gke and not gke[1].workload_identity_config.workload_pool
+        yield (
+            bypassed
+            if bypassed and not is_off
+            else in_project.workload_identity(settings, objects.namespace, cluster, gke)
+        )
 
 
 def _permissions(objects: RunObjects, needed: dict[str, tuple[str, ...]]) -> Check:
@@ -124,16 +89,16 @@ def _permissions(objects: RunObjects, needed: dict[str, tuple[str, ...]]) -> Che
     return Check("permissions", "failed", message, f"{fix} && {kubectl} rolebinding tpuctl --role=tpuctl --user=YOU")
 
 
-def _version(objects: RunObjects, project: str) -> tuple[int, ...] | None:
+def _version(objects: RunObjects, add_on: AddOn) -> tuple[int, ...] | None:
     """From the tag of its controller's image, where it is installed in the usual way and we may look."""
     try:
-        deployment = objects.api.get(
-            f"/apis/apps/v1/namespaces/{project}-system/deployments/{project}-controller-manager"
-        )
+        deployment = objects.api.get(add_on.deployment)
     except ApiError:
         return None
     containers = deployment["spec"]["template"]["spec"]["containers"] if deployment else []
-    tag = re.search(rf"/{project}:v(\d+)\.(\d+)\.(\d+)", " ".join(container["image"] for container in containers))
+    tag = re.search(
+        rf"/{add_on.project}:v(\d+)\.(\d+)\.(\d+)", " ".join(container["image"] for container in containers)
+    )
     return tuple(map(int, tag.groups())) if tag else None
 
 
@@ -144,7 +109,7 @@ def _spelled(version: tuple[int, ...]) -> str:
 def _jobset(objects: RunObjects) -> Check:
     if not objects.api.get(JOBSET_API):
         return Check("JobSet", "failed", "It is not installed.", _INSTALL_JOBSET)
-    if not (version := _version(objects, "jobset")):
+    if not (version := _version(objects, JOBSET)):
         return Check(
             "JobSet", "warning", f"It is installed. Its version, {_spelled(_OLDEST_JOBSET)} or later, cannot be seen."
         )
@@ -162,7 +127,7 @@ def _kueue(objects: RunObjects, cluster: Cluster) -> Check:
                 "Kueue", "warning", f"It is not installed, so no run waits in {cluster.queue}.", _INSTALL_KUEUE
             )
         return Check("Kueue", "ok", "It is not installed, and only `cluster.queue` needs it.")
-    version, queues = _version(objects, "kueue"), objects.kueue("localqueues")
+    version, queues = _version(objects, KUEUE), objects.kueue("localqueues")
     names = list(map(name_of, queues or []))
     message = (
         f"{_spelled(version) if version else 'It is installed'}; queues: {', '.join(names) or 'none can be seen'}."
@@ -177,10 +142,11 @@ def _kueue(objects: RunObjects, cluster: Cluster) -> Check:
     return Check("Kueue", "ok", message)
 
 
-def _pools(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Check:
+def _nodes(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Check:
+    """For a cluster that GKE's API does not tell of."""
     if nodes is None:
         return Check("node pools", "warning", "You may not list the nodes.")
-    selector = node_selector(recipe.slice.resolve(), recipe.cluster)
+    selector = selector_with_patch(recipe)
     suited = [node for node in nodes if selector.items() <= node["metadata"]["labels"].items()]
     sizes = [int(node["status"].get("capacity", {}).get(CHIP_RESOURCES["tpu"], 0)) for node in suited]
     per_host = settings.chips_per_host or (max(sizes, default=0) if host_shape_is_open(recipe) else None)
@@ -192,30 +158,19 @@ def _pools(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Ch
     )
     if (whole := sum(count // slice_.hosts for count in pools.values())) >= slice_.count:
         return Check("node pools", "ok", f"There are nodes for {whole} × {slice_.name}.")
-    fix = f"gcloud container node-pools create {slice_.name} {_ON_CLUSTER}"
-    fix += f" --machine-type {slice_.machine_type} --num-nodes {slice_.hosts}"
-    fix += f" --tpu-topology {slice_.topology}" * (slice_.hosts > 1) + " --spot" * (recipe.cluster.capacity == "spot")
     message = f"There are nodes for {whole} of {slice_.count} × {slice_.name}. A pool with no nodes cannot be seen."
-    return Check("node pools", "warning", message, fix)
+    return Check("node pools", "warning", message, in_project.add_pool_command(slice_, recipe.cluster))
 
 
-def _identity(settings: Settings, namespace: str, cluster: Cluster, nodes: list[Object]) -> Check:
-    from tpuctl.store.gcs import GcsPlace
-
-    name, account, output = "Workload Identity", cluster.service_account or "default", GcsPlace(settings.runs_location)
+def _bypassed_identity(cluster: Cluster, nodes: list[Object], gke: GkeCluster | None) -> Check | None:
+    name = "Workload Identity"
     if cluster.host_network:
         return Check(name, "warning", "With `cluster.host_network`, pods act as their node's account.")
     if off := [labels for node in nodes if (labels := node["metadata"]["labels"]).get(_IDENTITY_LABEL) != "true"]:
-        pool = off[0].get(_POOL_LABEL, "POOL")
-        fix = f"gcloud container node-pools update {pool} {_ON_CLUSTER} --workload-metadata GKE_METADATA"
+        pool, where = (
+            off[0].get(_POOL_LABEL, "POOL"),
+            f"{gke.name} {gke.flags}" if gke else "CLUSTER --location LOCATION",
+        )
+        fix = f"gcloud container node-pools update {pool} --cluster {where} --workload-metadata GKE_METADATA"
         return Check(name, "warning", f"It is off in the pool {pool}, whose pods act as their node's account.", fix)
-    subject = f"svc.id.goog/subject/ns/{namespace}/sa/{account}"
-    endings = (subject, f"svc.id.goog/namespace/{namespace}", f"svc.id.goog[{namespace}/{account}]")
-    if any(member.endswith(endings) for member in output.members_with(_WRITING_ROLES)):
-        return Check(name, "ok", f"The bucket lets {namespace}/{account} write.")
-    member = f"principal://iam.googleapis.com/projects/NUMBER/locations/global/workloadIdentityPools/PROJECT.{subject}"
-    fix = f"gcloud storage buckets add-iam-policy-binding {GCS}{output.bucket}"
-    fix += f" --role {_WRITING_ROLES[0]} --member {member}"
-    return Check(
-        name, "warning", f"No grant to {namespace}/{account} can be seen on the bucket; the project may have one.", fix
-    )
+    return None

@@ -1,0 +1,109 @@
+"""init, context"""
+
+import os
+import re
+import sys
+from functools import partial
+
+import click
+
+from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing
+from tpuctl.commands.options import json_option
+from tpuctl.commands.printing import print_json, print_table
+from tpuctl.spec.errors import InputError
+from tpuctl.spec.settings import (
+    CONTEXT_VARIABLE,
+    TPU_VM,
+    checked_settings,
+    contexts,
+    load_settings,
+    save_settings,
+    settings_file,
+)
+
+_FIRST_CONTEXT = "default"
+
+
+@click.command()
+@click.option("--project", metavar="ID", help="Default: that of your credentials or your kubeconfig.")
+@click.option("--zone", help="Of your TPU quota. Default: that of the cluster's TPUs.")
+@click.option("--cluster", metavar="NAME", help="A GKE cluster, old or new. Default: the one with TPUs, or `tpuctl`.")
+@click.option("--location", help="The cluster's region or zone, where its name is not enough.")
+@click.option("--kube-context", metavar="NAME", help="Use this context of the kubeconfig, and look for no cluster.")
+@click.option("--output", metavar="gs://…", help="Where runs are kept. Default: gs://PROJECT-tpuctl/runs.")
+@click.option("--registry", metavar="HOST/PATH", help="Default: the repository `tpuctl` in the zone's region.")
+@click.option(
+    "--on", "tpus_on", type=click.Choice(["kubernetes", TPU_VM], case_sensitive=False), help="Where TPU runs go."
+)
+@consent_options
+def init(dry_run: bool, yes: bool, as_json: bool, **flags: str | None) -> None:
+    """Find your project, cluster, bucket and registry, and write the settings.
+
+    It asks for what it cannot find, and offers to enable the APIs and to create what is missing.
+    """
+    from tpuctl.provisioning.initialising import Initialiser
+
+    context = os.environ[CONTEXT_VARIABLE] = contexts()[0] or _FIRST_CONTEXT
+    if not re.fullmatch(r"[a-z][a-z0-9_.-]*", context):
+        raise InputError(f"`{context}` cannot name a context.", "Use letters, digits and hyphens, with a letter first.")
+    found = Initialiser(flags, partial(_ask, interactive=sys.stdin.isatty() and not yes))
+    steps = found.steps()
+    agreed = not dry_run and is_agreed(steps, yes)
+    if not dry_run:
+        try:
+            carry_out(steps if agreed else [])
+        finally:
+            found.save()
+    settings = found.settings.model_dump(exclude_none=True)
+    if as_json:
+        print_json({"context": context, "settings": settings, "steps": [step.what for step in steps], "done": agreed})
+    else:
+        print_table(["setting", "value"], settings.items())
+    if dry_run:
+        click.echo(f"\nThis would:\n{listing(steps)}" if steps else "\nThe project lacks nothing.", err=True)
+        return
+    following = ["cluster create --slice SLICE"] * (not found.has_cluster) + ["image build --push"] * (
+        "image" not in settings
+    )
+    after = [*following, "launch RECIPE"] if agreed else ["init again, for what the project lacks"]
+    click.echo(f"\nThey are the context `{context}` in {settings_file()}.", err=True)
+    click.echo(f"Next: {', then '.join(f'tpuctl {command}' for command in after)}", err=True)
+
+
+def _ask(name: str, question: str, default: str | None, *, interactive: bool) -> str:
+    if not interactive and not default:
+        raise InputError(f"{question} cannot be found out.", f"Give --{name}.")
+    while True:
+        answer = str(click.prompt(question, default, err=True) if interactive else default).strip()
+        try:
+            checked_settings({name: (answer, name)})
+            return answer
+        except InputError as error:
+            if not interactive:
+                raise
+            click.echo(str(error), err=True)
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_option
+def context(name: str | None, as_json: bool) -> None:
+    """List the named contexts, or make one the current.
+
+    `tpuctl init --context NAME` makes one, and --context on any command uses one once.
+    """
+    if name:
+        if (overriding := os.environ.get(CONTEXT_VARIABLE, name)).lower() != name.lower():
+            click.echo(f"Warning: {CONTEXT_VARIABLE} still makes this shell use {overriding}.", err=True)
+        os.environ[CONTEXT_VARIABLE] = name
+        load_settings()  # Raises if there is no such context.
+        save_settings(True)
+    current, named = contexts()
+    if as_json:
+        print_json({"current": current, "contexts": named})
+    elif not named:
+        click.echo("There is no context yet. Make one: tpuctl init", err=True)
+    else:
+        keys = ("project", "zone", "cluster", "output")
+        rows = (["*" * (each == current), each, *map(values.get, keys)] for each, values in named.items())
+        print_table(["", "context", *keys], rows)

@@ -1,0 +1,1 @@
+"""From a project to a cluster that is ready: what is missing, as steps that can be shown, agreed to and repeated."""

@@ -1,0 +1,271 @@
+"""The steps that make, change and delete a cluster. They follow from what is there now, so work can be taken up."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from tpuctl.backends.kube_api import KubeApi, connect
+from tpuctl.backends.kube_objects import JOBSET_API, Object, name_of, true_conditions
+from tpuctl.cloud import kubeconfig
+from tpuctl.cloud.apis import CloudError
+from tpuctl.cloud.bucket import Bucket
+from tpuctl.cloud.gke import MADE_BY, GkeCluster, is_ours
+from tpuctl.cloud.project import Project
+from tpuctl.cloud.tpu_api import VM_GENERATIONS, TpuApi
+from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn, apply_all
+from tpuctl.provisioning.pools import Pool, as_node_pool, node_config, tpu_pools
+from tpuctl.provisioning.queues import QUEUE, match_quotas
+from tpuctl.provisioning.steps import Step
+from tpuctl.spec.errors import InputError, TpuctlError, listed, suggest
+from tpuctl.spec.locations import GCS
+from tpuctl.spec.settings import Settings, load_settings, region_of, save_settings
+
+log = logging.getLogger(__name__)
+
+NAMESPACE = "default"
+CLUSTER_SETTINGS = ("location", "kube_context", "namespace", "queue", "service_account", "chips_per_host")
+_SYSTEM_POOL, _SYSTEM_MACHINE = "system", "e2-standard-4"
+_DESCRIPTION = "Made by tpuctl for "
+_TRIAL_JOBSET = {
+    "apiVersion": JOBSET_API.removeprefix("/apis/"),
+    "kind": "JobSet",
+    "metadata": {"name": "trial"},
+    "spec": {},
+}
+
+
+def pod_account(gke: GkeCluster) -> str:
+    """All of a project's clusters share identities by name, so each of ours has a name, and a grant, of its own."""
+    return f"{gke.name}-{gke.location}"[:63].rstrip("-")
+
+
+def settings_for(gke: GkeCluster, found: Any) -> dict[str, Any]:
+    """What a launch needs to know of this cluster."""
+    values: dict[str, Any] = {"cluster": gke.name, "location": gke.location, "kube_context": gke.kube_context}
+    if is_ours(found.resource_labels):
+        values |= {"namespace": NAMESPACE, "queue": QUEUE, "service_account": pod_account(gke)}
+    # A pool that has scaled to zero has no node to tell its shape.
+    shapes = {pool.shape.chips_per_host for pool in tpu_pools(found) if pool.shape.has_two_host_shapes}
+    return values | {"chips_per_host": shapes.pop() if len(shapes) == 1 else None}
+
+
+def reach(gke: GkeCluster, found: Any) -> KubeApi:
+    if not kubeconfig.has_context(gke.kube_context, found.endpoint):
+        kubeconfig.add_context(gke.kube_context, found.endpoint, found.master_auth.cluster_ca_certificate)
+    return connect(gke.kube_context)
+
+
+def _if_known(gke: GkeCluster, found: Any) -> KubeApi | None:
+    """Without changing the kubeconfig."""
+    is_up = found is not None and found.status.name in ("RUNNING", "RECONCILING", "DEGRADED")
+    return connect(gke.kube_context) if is_up and kubeconfig.has_context(gke.kube_context, found.endpoint) else None
+
+
+def creating(
+    gke: GkeCluster, settings: Settings, pools: list[Pool], manifests: Mapping[AddOn, str | None]
+) -> list[Step]:
+    bucket, found = Bucket(settings.required("output"), gke.project), gke.find()
+    if found is not None and not is_ours(found.resource_labels):
+        fix = f"To use it as it is: tpuctl init --cluster {gke.name}. For a new one: tpuctl cluster create NAME"
+        raise InputError(f"The cluster {gke} exists, and tpuctl did not make it.", fix)
+    _check_bucket(bucket)
+    pool_steps = _pool_steps(gke, found, settings, pools)
+    known = _if_known(gke, found)
+    missing = [add_on for add_on in (JOBSET, KUEUE) if not (known and known.get(add_on.deployment))]
+    objects = functools.cache(lambda add_on: add_on.objects(manifests[add_on]))
+    steps = [Step(f"Fetch the manifest of {add_on}.", partial(objects, add_on), False) for add_on in missing]
+    if found is None:
+        what = f"Create the cluster {gke}. It costs GKE's fee and one to three {_SYSTEM_MACHINE} nodes, until deleted."
+        steps.append(Step(what, partial(gke.create, _cluster(gke, settings, bucket))))
+    elif found.status.name in ("PROVISIONING", "ERROR", "STOPPING"):
+        steps.append(Step(f"Wait for the cluster {gke}.", gke.settled, False))
+    member = Project(gke.project).pod_member(NAMESPACE, pod_account(gke))
+    if member not in (bucket.writers() or ()):
+        steps.append(Step(f"Let its pods read and write {bucket}.", partial(bucket.set_writer, member, True)))
+    steps += [Step(f"Install {add_on}.", partial(_install, gke, add_on, objects), False) for add_on in missing]
+    return [*steps, *pool_steps, _finishing(gke, adopts=True)]
+
+
+def _check_bucket(bucket: Bucket) -> None:
+    if (found := bucket.look_up()) is None:
+        raise InputError(f"The bucket {bucket} does not exist.", "`tpuctl init` creates it.")
+    if not found.iam_configuration.uniform_bucket_level_access_enabled:
+        fix = f"Use another, or run: gcloud storage buckets update {bucket} --uniform-bucket-level-access"
+        raise InputError(f"Pods can only be granted a bucket with uniform access, which {bucket} lacks.", fix)
+
+
+def _cluster(gke: GkeCluster, settings: Settings, bucket: Bucket) -> dict[str, Any]:
+    system_pool = {
+        "name": _SYSTEM_POOL,
+        "config": node_config(settings, _SYSTEM_MACHINE) | {"workload_metadata_config": {"mode": "GKE_METADATA"}},
+        "initial_node_count": 1,
+        "autoscaling": {"enabled": True, "total_min_node_count": 1, "total_max_node_count": 3},
+        "management": {"auto_upgrade": True, "auto_repair": True},
+    }
+    # Zones for AI hardware, such as us-south1-ai1b, have no ordinary machines.
+    zone = settings.required("zone")
+    return {
+        "name": gke.name,
+        "description": f"{_DESCRIPTION}{bucket}",
+        "resource_labels": MADE_BY,
+        "locations": [f"{region_of(zone)}-{zone[-1]}"],
+        "network": settings.network,
+        "subnetwork": settings.subnetwork,
+        "ip_allocation_policy": {"use_ip_aliases": True},
+        "release_channel": {"channel": "REGULAR"},
+        "workload_identity_config": {"workload_pool": f"{gke.project}.svc.id.goog"},
+        "addons_config": {"gcs_fuse_csi_driver_config": {"enabled": True}},
+        "autoscaling": {"autoscaling_profile": "OPTIMIZE_UTILIZATION"},  # It removes idle nodes sooner.
+        "node_pools": [system_pool],
+    }
+
+
+def _install(gke: GkeCluster, add_on: AddOn, objects: Any) -> None:
+    api = reach(gke, gke.get())
+    if not api.get(add_on.deployment):
+        add_on.once_it_answers(lambda: apply_all(api, objects(add_on)))
+
+
+def _finishing(gke: GkeCluster, *, adopts: bool = False) -> Step:
+    def finish() -> None:
+        found = gke.get()
+        api = reach(gke, found)
+        if adopts:
+            account = {"name": pod_account(gke), "namespace": NAMESPACE}
+            apply_all(api, [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account}])
+        match_quotas(api, tpu_pools(found), NAMESPACE)
+        trial = partial(api.create, f"{JOBSET_API}/namespaces/{NAMESPACE}/jobsets", _TRIAL_JOBSET, dry_run=True)
+        JOBSET.once_it_answers(trial)
+        if adopts or load_settings().kube_context == gke.kube_context:
+            save_settings(**settings_for(gke, found))
+
+    return Step("Make Kueue's quotas match the pools, and bring the settings up to date.", finish, False)
+
+
+def adding(gke: GkeCluster, settings: Settings, pools: list[Pool]) -> list[Step]:
+    found = gke.get()
+    return _with_quotas(gke, found, _pool_steps(gke, found, settings, pools))
+
+
+def _with_quotas(gke: GkeCluster, found: Any, steps: list[Step]) -> list[Step]:
+    if is_ours(found.resource_labels):
+        return [*steps, _finishing(gke)]
+    if steps:
+        log.warning("tpuctl did not make %s, so any queue there keeps its quotas.", gke.name)
+    return steps
+
+
+def _pool_steps(gke: GkeCluster, found: Any, settings: Settings, pools: list[Pool]) -> list[Step]:
+    existing = {pool.name: pool for pool in tpu_pools(found)} if found is not None else {}
+    steps = []
+    for pool in pools:
+        if region_of(pool.zone) != region_of(gke.location):
+            fix = "Give a zone of that region, or make another cluster: tpuctl init --context NAME --zone ZONE"
+            raise InputError(f"The cluster {gke} can have no nodes in {pool.zone}.", fix)
+        make = partial(_make_pool, gke, pool, settings)
+        paid = "only while runs use it" if pool.scales_to_zero else "from now until it is removed"
+        if not (there := existing.get(pool.name)) or there.state in ("error", "stopping"):
+            verb = "Create again" if there else "Create"
+            steps.append(
+                Step(f"{verb} the pool {pool.name}: {pool}. Its {pool.chips} chips are paid for {paid}.", make)
+            )
+        elif (there.slices, there.scales_to_zero) != (pool.slices, pool.scales_to_zero):
+            fix = f"To change it, first run: tpuctl cluster remove-pool {pool.name}"
+            scaling = "scales to zero" if there.scales_to_zero else "is fixed"
+            raise InputError(f"The pool {pool.name} exists, holds {there} and {scaling}.", fix)
+        elif there.state == "provisioning":
+            steps.append(Step(f"Wait for the pool {pool.name}.", make, False))
+    if steps:
+        _check_offered(gke.project, pools)
+    return steps
+
+
+def _check_offered(project: str, pools: list[Pool]) -> None:
+    """The TPU API's zones are a good guess at GKE's, which says nothing until the cluster is there."""
+    for shape, zone in dict.fromkeys((pool.shape, pool.zone) for pool in pools):
+        if shape.generation and shape.generation.name in VM_GENERATIONS:
+            try:
+                TpuApi(project, zone).check_offered(shape)
+            except InputError as error:
+                log.warning("%s GKE may refuse it too. %s", error.message, error.fix)
+            except CloudError:
+                return
+
+
+def _make_pool(gke: GkeCluster, pool: Pool, settings: Settings) -> None:
+    def current(cluster: Any) -> Any:
+        return next((each for each in cluster.node_pools if each.name == pool.name), None)
+
+    found = gke.settled()
+    if (there := current(found)) is not None:
+        if there.status.name != "ERROR":
+            return
+        gke.delete_pool(pool.name)
+    if pool.shape.placement_policy:
+        gke.create_workload_policy(pool.shape.placement_policy, pool.shape.topology or "")
+    identity = bool(found.workload_identity_config.workload_pool)
+    gke.create_pool(as_node_pool(pool, settings, has_workload_identity=identity))
+    if (there := current(gke.get())) is not None and there.status.name == "ERROR":
+        raise gke.failure_of(there)
+
+
+def removing(gke: GkeCluster, names: tuple[str, ...]) -> list[Step]:
+    found = gke.get()
+    pools, steps = {pool.name: pool for pool in tpu_pools(found)}, []
+    for name in dict.fromkeys(names):
+        if (pool := pools.get(name)) and pool.is_ours:
+            what = f"Delete the pool {name}: {pool}. Runs on it lose their nodes."
+            steps.append(Step(what, partial(gke.delete_pool, name)))
+        elif any(each.name == name for each in found.node_pools):
+            fix = (
+                f"To delete it all the same: gcloud container node-pools delete {name} --cluster {gke.name} {gke.flags}"
+            )
+            raise InputError(f"{name} is not a TPU pool that tpuctl made. Nothing was deleted.", fix)
+        else:
+            log.warning("%s has no pool %s. %s", gke.name, name, suggest(name, pools) if pools else "")
+    return _with_quotas(gke, found, steps)
+
+
+def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
+    found, steps = gke.find(), []
+    outputs = [settings.runs_location]
+    if found is not None:
+        _check_all_is_ours(gke, found)
+        outputs.append(found.description.removeprefix(_DESCRIPTION))
+    # The grant goes first, since only the cluster remembers its bucket.
+    member = Project(gke.project).pod_member(NAMESPACE, pod_account(gke))
+    for bucket in {(each := Bucket(url, gke.project)).name: each for url in outputs if url.startswith(GCS)}.values():
+        if member in (bucket.writers() or ()):
+            steps.append(Step(f"Withdraw its pods' grant on {bucket}.", partial(bucket.set_writer, member, False)))
+    if found is not None:
+        pools = f" with the pools {listed((pool.name for pool in found.node_pools), 'and')}" if found.node_pools else ""
+        live = f" These runs end without a last save: {', '.join(runs)}." if (runs := _live_runs(gke, found)) else ""
+        steps.append(Step(f"Delete the cluster {gke}{pools}. Runs' folders and images stay.{live}", gke.delete))
+    if found is not None or load_settings().kube_context == gke.kube_context:
+        steps.append(Step("Remove it from the kubeconfig and the settings.", partial(_forget, gke), False))
+    return steps
+
+
+def _check_all_is_ours(gke: GkeCluster, found: Any) -> None:
+    fix = f"To delete it all the same: gcloud container clusters delete {gke.name} {gke.flags}"
+    if not is_ours(found.resource_labels):
+        raise InputError(f"tpuctl did not make the cluster {gke}. Nothing was deleted.", fix)
+    if others := [pool.name for pool in found.node_pools if not is_ours(pool.config.resource_labels)]:
+        raise InputError(f"tpuctl did not make the pool {listed(others, 'and')} of {gke}. Nothing was deleted.", fix)
+
+
+def _live_runs(gke: GkeCluster, found: Any) -> list[str]:
+    jobsets: list[Object] = []
+    with contextlib.suppress(TpuctlError):  # A broken cluster must still be deletable.
+        if api := _if_known(gke, found):
+            jobsets = (api.get(f"{JOBSET_API}/jobsets") or {}).get("items", [])
+    return [name_of(each) for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys()]
+
+
+def _forget(gke: GkeCluster) -> None:
+    kubeconfig.remove_context(gke.kube_context)
+    if load_settings().kube_context == gke.kube_context:
+        save_settings(**dict.fromkeys(CLUSTER_SETTINGS))

@@ -1,0 +1,79 @@
+"""From an empty project to a finished run, and back, on stand-ins for Google Cloud and a bare real Kubernetes."""
+
+import json
+import os
+import signal
+
+import pytest
+import yaml
+
+from tests.cluster.cluster import start_cluster
+from tests.cluster.fixtures import wait_for
+from tests.google_cloud.tpu import ZONE
+from tests.support import Cli
+
+pytestmark = pytest.mark.cluster
+
+
+def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
+    path = {"PATH": f"{cloud.programs}:{os.environ['PATH']}"}
+    with start_cluster(tmp_path, gcs, is_bare=True) as kubernetes, Cli(tmp_path, path) as cli:
+        cloud.use_kubernetes(kubernetes)
+
+        def quotas():
+            groups = json.loads(kubernetes.kubectl("get", "clusterqueue", "tpuctl", "-o", "json"))["spec"][
+                "resourceGroups"
+            ]
+            return {
+                each["name"]: int(each["resources"][0]["nominalQuota"]) for g in groups[1:] for each in g["flavors"]
+            }
+
+        assert "cluster create" in cli("init", f"--zone={ZONE}", "--yes").stderr
+        create = ("cluster", "create", "--slice=v5e-4", "--capacity=spot", "--yes")
+        cloud.gke.unheld.clear()
+        interrupted = cli.popen(*create)
+        wait_for(lambda: cloud.gke.clusters or interrupted.poll(), 60, "the cluster to be asked for")
+        interrupted.send_signal(signal.SIGINT)
+        assert "Run the command again" in interrupted.communicate()[1]
+        cloud.gke.unheld.set()
+        assert "Next: tpuctl image build --push" in cli(*create).stderr
+        image = cli("image", "build", "--push").stdout.strip()
+        short = ("--set=slice=v5e-4", "--set=parallelism=null", "--set=train.steps=20", "--set=profile=null")
+        status = cli.json("launch", "quickstart", *short, "--set=eval=null", "--set=decode=null")
+
+        assert (status["state"], status["step"], status["backend"]) == ("succeeded", 20, "kubernetes")
+        record = json.loads(
+            gcs.client().bucket("test-project-tpuctl").blob(f"runs/{status['run']}/run.json").download_as_text()
+        )
+        assert record["image_digest"] == image.partition("@")[2] != ""
+        (pod,) = json.loads(kubernetes.kubectl("get", "pods", "-o", "json"))["items"]
+        assert pod["spec"]["nodeSelector"]["tpuctl/flavor"] == "v5e-4-2x2-spot", "Kueue admitted it to the pool."
+        (grant,) = cloud.storage.writers("test-project-tpuctl")
+        assert grant.endswith(f"/subject/ns/default/sa/{pod['spec']['serviceAccountName']}")
+        assert {check["verdict"] for check in newcomer.json("doctor", "quickstart", *short)["checks"]} == {"ok"}
+        never_spot = cli.recipe(slice="v5e-4", command=["true"], cluster={"capacity": "on-demand"})
+        cli("launch", never_spot, "--name=on-demand", "--detach")
+        wait_for(lambda: newcomer.json("why", "on-demand")["kind"] == "quota_too_small", 30, "Kueue's refusal")
+        newcomer("stop", "on-demand")
+        changes = cloud.changes()
+        newcomer(*create[:-1])
+        assert cloud.changes() == changes and changes.count("create_cluster") == 1
+
+        larger = ("gpt3-6b-v6e8", "--set=slice={type: tpu7x-16, count: 2}")
+        checks = {check["name"]: check for check in newcomer.json("doctor", *larger, status=1)["checks"]}
+        newcomer(*checks["node pools"]["fix"].split()[1:], "--yes")
+        newcomer("doctor", *larger)
+        assert quotas() == {"tpu7x-16-2x2x2-on-demand": 16, "v5e-4-2x2-spot": 4}
+        two_slices = cli.recipe(slice={"type": "tpu7x-16", "count": 2}, command=["true"], cluster={"priority": "high"})
+        assert cli.json("launch", two_slices)["state"] == "succeeded"
+        spot, first, _ = (pool["name"] for pool in newcomer.json("cluster", "describe")["pools"])
+        newcomer("cluster", "remove-pool", spot, first, "--yes")
+        assert quotas() == {"tpu7x-16-2x2x2-on-demand": 8}
+
+        waiting = cli("launch", two_slices, "--detach").stdout.strip()
+        assert f"without a last save: {waiting}" in newcomer("cluster", "delete", "--dry-run").stdout
+        cli("stop", waiting)
+        newcomer("cluster", "delete", "--yes")
+        assert not cloud.gke.clusters and not cloud.storage.writers("test-project-tpuctl")
+        assert yaml.safe_load((tmp_path / "kubeconfig").read_text())["contexts"] == []
+        assert len(newcomer.json("results", status["run"])["train"]) == 20
