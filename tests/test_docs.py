@@ -9,6 +9,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import unquote
 
 import click
@@ -29,7 +30,7 @@ RUN_ALONE = {"validate", "plan", "render", "recipes", "models", "slices", "schem
 RUN_ON_A_RUN = {"list", "status", "why", "logs", "wait", "stop", "delete"}
 RUN_ON_A_RUN |= {"results", "checkpoints", "profile", "compare", "report", "collect", "export"}
 # An adapter is exported only for a base from Hugging Face.
-NEEDS_MORE = re.compile(r"--(compile|remote|capture|open|adapter)$|(--output=)?(gs|https?)://")
+NEEDS_MORE = re.compile(r"--(compile|remote|capture|open|adapter|zone)$|(--output=)?(gs|https?)://")
 SWEEP, RUN = "short", "short-1"
 
 
@@ -75,6 +76,7 @@ def examples(page):
 EXAMPLES = [example for page in PAGES for example in examples(page)]
 
 
+@mock.patch.dict(os.environ)  # --context sets a variable.
 def parsed(words):
     """The innermost command's context. Nothing is called."""
     context, command, name, words = None, main, "tpuctl", list(words)

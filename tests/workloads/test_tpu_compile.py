@@ -81,11 +81,11 @@ def test_a_small_jobs_memory_and_collectives_do_not_grow(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "slice_", "axes"),
     [
-        ("llama3.2-1b", "v5p-8", "{tensor: 2}"),
-        ("gemma-2b", "v4-8", "{tensor: 4}"),
-        ("gemma2-2b", "v5e-4", "{sequence: 2}"),
+        pytest.param("llama3.2-1b", "v5p-8", "{tensor: 2}", marks=pytest.mark.tpu_compile),
+        pytest.param("gemma-2b", "v4-8", "{tensor: 4}", marks=pytest.mark.tpu_compile),
+        pytest.param("gemma2-2b", "v5e-4", "{sequence: 2}", marks=pytest.mark.tpu_compile),
         ("qwen3-0.6b", "{type: v5e-8, count: 2}", "{sequence: 2}"),
-        ("gpt2", "v6e-1", "{}"),
+        pytest.param("gpt2", "v6e-1", "{}", marks=pytest.mark.tpu_compile),
         ("gpt-oss-20b", "v5p-8", "{expert: 2}"),
     ],
 )

@@ -9,7 +9,7 @@ PREEMPTED, PEER_LOST, VANISHED, HUNG, TIME_LIMIT = "preempted", "peer_lost", "ho
 CRASH, HOST_MEMORY, UNREACHABLE = "crash", "host_memory", "unreachable"
 
 HOST_MEMORY_FIX = "Raise the pod's memory limit if it has one, or use more hosts, so that each holds less."
-BUCKET_FIX = "Grant roles/storage.objectUser on the bucket to the pods' service account; docs/kubernetes.md says how."
+BUCKET_FIX = "Grant roles/storage.objectUser on the bucket to the hosts' account; `tpuctl doctor` gives the command."
 _LONGEST_EVIDENCE = 500
 
 
