@@ -38,8 +38,9 @@ run_image() {
   slice=$(metadata attributes/tpu-env | sed -n "s/^MEGASCALE_SLICE_ID: *'\{0,1\}\([0-9]*\).*/\1/p") || return
   docker rm --force tpuctl >/dev/null 2>&1
   # The chips' devices are root's, and libtpu pins memory.
-  docker run --name tpuctl --init --privileged --user 0 --network host --ipc host --ulimit memlock=-1 "$image" \
-    python -m tpuctl.backends.vm_keeper "$(metadata attributes/tpuctl-run-folder)" "$(metadata attributes/tpuctl-resume)" \
+  docker run --name tpuctl --init --stop-timeout 22 --privileged --user 0 --network host --ipc host \
+    --ulimit memlock=-1 "$image" python -m tpuctl.backends.vm_keeper \
+    "$(metadata attributes/tpuctl-run-folder)" "$(metadata attributes/tpuctl-resume)" \
     "${slice:-0}" "$(metadata attributes/agent-worker-number)" "$(metadata network-interfaces/0/ip)"
 }
 
@@ -74,7 +75,7 @@ start() {
 }
 
 shut_down() {
-  docker stop --time 22 tpuctl
+  docker stop tpuctl
   if [ "$(metadata preempted)" = TRUE ]; then
     leave_note preempted 'Google took the machine back.'
     release

@@ -77,3 +77,8 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         assert not cloud.gke.clusters and not cloud.storage.writers("test-project-tpuctl")
         assert yaml.safe_load((tmp_path / "kubeconfig").read_text())["contexts"] == []
         assert len(newcomer.json("results", status["run"])["train"]) == 20
+
+        newcomer("init", "--context=vms", "--on=tpu-vm", f"--zone={ZONE}", "--yes")
+        moved = newcomer("resume", status["run"], "--on=tpu-vm", "--set=train.steps=30", "--detach")
+        assert "ignore" not in moved.stderr, "The old cluster's queue and account stay behind."
+        assert cloud.tpu.only().tpu.node_spec[0].node.metadata["tpuctl-image"] == image

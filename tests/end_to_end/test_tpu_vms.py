@@ -11,6 +11,7 @@ from tests.google_cloud.project import PROJECT
 from tests.google_cloud.service import Refusal
 from tests.google_cloud.tpu import ZONE
 from tests.support import SMALL_MODEL
+from tpuctl.backends.tpu_vm import TpuVmBackend
 
 CRASHES_ONCE = """
 import os, time
@@ -98,8 +99,8 @@ def test_slices_restart_together_after_a_crash_and_secrets_stay_out_of_sight(vms
 
 @pytest.mark.slow
 def test_a_slice_is_released_when_its_image_or_its_program_fails(vms, cloud, machines):
-    launch(vms, "no-image", "--image=example.com/absent:$(touch${IFS}here)")
     cloud.tpu.faults["delete_resource"] = [Refusal("PERMISSION_DENIED", "Permission 'tpu.nodes.delete' denied.")]
+    launch(vms, "no-image", "--image=example.com/absent:$(touch${IFS}here)")
     released(cloud)
     why = vms.json("why", "no-image")
     assert why["kind"] == "vm_start" and "$(touch${IFS}here): manifest unknown" in why["evidence"][-1]
@@ -107,6 +108,48 @@ def test_a_slice_is_released_when_its_image_or_its_program_fails(vms, cloud, mac
     launch(vms, "crash", command=["false"], cluster={"restarts": 1})
     released(cloud)
     assert vms.json("status", "crash").items() >= {"state": "failed", "attempts": 2, "kind": "crash"}.items()
+
+
+@pytest.mark.slow
+def test_a_machine_that_loses_power_rejoins_and_one_that_stays_away_frees_the_slice(vms, cloud, machines):
+    def both_run(attempt):
+        wait_for(
+            lambda: len(vms.json("logs", "long", f"--attempt={attempt}", status=None)["lines"]) == 2, 60, "both hosts"
+        )
+
+    cluster = {"restarts": 0, "deadlines": {"startup": 10}}
+    launch(vms, "long", slice="v5p-16", command=["sh", "-c", "echo up; exec /bin/sleep 600"], cluster=cluster)
+    both_run(0)
+    first, second = machines.of[cloud.tpu.only().name]
+    second.power_off()
+    second.run("startup-script")
+    wait_for(lambda: vms.json("status", "long")["attempts"] == 2, 60, "a new attempt")
+    both_run(1)
+    first.power_off()
+    released(cloud)
+    why = vms.json("why", "long")
+    assert why["state"] == "failed" and "host 0 did not start, or did not come back" in why["cause"]
+
+
+@pytest.mark.slow
+def test_an_image_of_another_release_and_a_closed_secret_say_so_and_free_the_slice(vms, cloud, machines, monkeypatch):
+    cloud.secrets.secrets["a-b"] = b"value"
+    cloud.secrets.denied.add("access")
+    launch(vms, "closed", secrets={"KEY": "a/b"})
+    released(cloud)
+    assert vms.json("why", "closed")["kind"] == "missing_secret"
+    start = TpuVmBackend.start
+
+    def start_as_a_later_release(backend, folder):
+        file = folder.root / "run.json"
+        file.write(file.read().replace(b'"seed"', b'"novelty": 1, "seed"'))
+        start(backend, folder)
+
+    monkeypatch.setattr(TpuVmBackend, "start", start_as_a_later_release)
+    launch(vms, "newer")
+    released(cloud)
+    why = vms.json("why", "newer")
+    assert "image build --push" in why["fix"] and "does not understand `novelty`" in " ".join(why["evidence"])
 
 
 def test_what_holds_quota_is_listed_and_stop_releases_it(vms, cloud):

@@ -98,7 +98,7 @@ def _require_compiler(recipe: Recipe) -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         fix = "Leave out --compile for the estimate, or run this in the workload's image or on such a machine."
         raise TpuctlError("The TPU compiler (libtpu) exists only for Linux on x86-64.", fix)
-    for extra in ("workload", "tpu"):
+    for extra in ("tpu", "workload"):  # The first brings the second.
         require_extra(extra, "--compile")
 
 

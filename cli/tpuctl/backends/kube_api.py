@@ -22,9 +22,8 @@ from tpuctl.spec.errors import TpuctlError
 _TIMEOUT_SECONDS = (5, 15)
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 10, 8
 _CREDENTIALS = "Run `tpuctl init` or `gcloud container clusters get-credentials`, or set KUBECONFIG."
-_LOG_IN = (
-    f"For GKE, run `gcloud auth login --update-adc`; gcloud's contexts need gke-gcloud-auth-plugin. {_CREDENTIALS}"
-)
+_LOG_IN = "For GKE, run `gcloud auth login --update-adc`, and install gke-gcloud-auth-plugin if the kubeconfig uses it."
+_LOG_IN += f" {_CREDENTIALS}"
 
 # urllib3 warns of each retry, and the last error says the same.
 logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)

@@ -43,7 +43,7 @@ def check_references(objects: RunObjects, recipe: Recipe) -> None:
         with contextlib.suppress(ApiError):
             if objects.secret(reference) is None:
                 name, key = reference.split("/")
-                command = f"kubectl -n {objects.namespace} create secret generic {name} --from-literal={key}=…"
+                command = f"{objects.kubectl} create secret generic {name} --from-literal={key}=…"
                 log.warning("The pods will wait until the Secret for %s exists: %s", variable, command)
     if cluster.host_network and cluster.service_account:
         log.warning("On the host's network, pods act as their node's account, not as %s.", cluster.service_account)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import shlex
 from typing import Any
 
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
@@ -21,6 +22,11 @@ class RunObjects:
         self.core = f"/api/v1/namespaces/{namespace}"
         self.jobsets = f"{JOBSET_API}/namespaces/{namespace}/jobsets"
         self.jobset = f"{self.jobsets}/{name}"
+
+    @property
+    def kubectl(self) -> str:
+        """For a fix. The kubeconfig's current context may be another cluster."""
+        return f"kubectl --context {shlex.quote(self.api.context)} -n {self.namespace}"
 
     @classmethod
     def of(cls, folder: RunFolder) -> "RunObjects":

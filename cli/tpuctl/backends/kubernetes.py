@@ -18,7 +18,7 @@ from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.names import jobset_name
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import host_shape_is_open, resolved, with_cluster_settings
-from tpuctl.spec.settings import Settings
+from tpuctl.spec.settings import RECIPE_DEFAULTS, Settings
 from tpuctl.spec.slices import Slice
 from tpuctl.store.logs import LogLine, timestamp
 from tpuctl.store.redaction import redactor
@@ -57,7 +57,8 @@ class KubernetesBackend:
         check_references(objects, recipe)
         handle = {"context": api.context, "server": api.server, "namespace": namespace, "jobset": objects.name}
         handle |= {"service": name_of(services[0])} if services else {}
-        return Placement(recipe, handle, image, log_image)
+        own = [key for key in RECIPE_DEFAULTS if getattr(settings, key) == getattr(recipe.cluster, key) is not None]
+        return Placement(recipe, handle | ({"from_settings": own} if own else {}), image, log_image)
 
     def start(self, folder: RunFolder) -> None:
         record, objects = folder.record, RunObjects.of(folder)

@@ -16,16 +16,14 @@ _CHANGE = "then `tpuctl stop` and `tpuctl resume` with --set"
 
 
 def why_suspended(objects: RunObjects, jobset: Object) -> Cause:
-    metadata, namespace = jobset["metadata"], objects.namespace
+    metadata, kubectl = jobset["metadata"], objects.kubectl
     if not (queue := metadata.get("labels", {}).get(QUEUE_LABEL)):
-        patch = (
-            f"""kubectl -n {namespace} patch jobset {objects.name} --type merge -p '{{"spec":{{"suspend":false}}}}'"""
-        )
+        patch = f"""{kubectl} patch jobset {objects.name} --type merge -p '{{"spec":{{"suspend":false}}}}'"""
         return Cause("suspended", "The JobSet is suspended, and is in no queue.", f"Release it: {patch}")
     waiting = Cause("queued", f"It waits in the queue {queue}.")
     workloads = objects.kueue("workloads", labelSelector=f"kueue.x-k8s.io/job-uid={metadata['uid']}")
     if workloads:
-        return _of_workload(workloads[-1], queue, namespace, waiting)
+        return _of_workload(workloads[-1], queue, kubectl, waiting)
     if workloads is None or not _is_old(metadata["creationTimestamp"]):
         return waiting
     fix = f"{_NEVER} Check that its priority class exists, and that Kueue runs with the JobSet integration on."
@@ -33,7 +31,7 @@ def why_suspended(objects: RunObjects, jobset: Object) -> Cause:
     return Cause("no_workload", "Kueue has made no Workload for the JobSet, so it is not in the queue.", fix, events)
 
 
-def _of_workload(workload: Object, queue: str, namespace: str, waiting: Cause) -> Cause:
+def _of_workload(workload: Object, queue: str, kubectl: str, waiting: Cause) -> Cause:
     held, name = true_conditions(workload), name_of(workload)
     eviction = held.get("Preempted") or held.get("Evicted")
     quota = conditions_of(workload).get("QuotaReserved", {}).get("message", "")
@@ -48,7 +46,7 @@ def _of_workload(workload: Object, queue: str, namespace: str, waiting: Cause) -
         reason = "for a run of higher priority" if "Preempted" in held else f"({eviction['reason']})"
         return cause("queue_evicted", f"Kueue evicted it {reason}.", "It goes on by itself once it is admitted again.")
     if "Admitted" in held:
-        fix = f"Look at the log of Kueue's controller, and at: kubectl -n {namespace} describe workload {name}"
+        fix = f"Look at the log of Kueue's controller, and at: {kubectl} describe workload {name}"
         stuck = cause("admitted_suspended", "Kueue admitted it, but it is still suspended.", fix)
         return stuck if _is_old(held["Admitted"]["lastTransitionTime"]) else waiting
     if "QuotaReserved" in held:
@@ -56,7 +54,7 @@ def _of_workload(workload: Object, queue: str, namespace: str, waiting: Cause) -
         evidence = tuple(f"{check['name']}: {check['state']}. {check.get('message', '')}".strip() for check in checks)
         return cause("admission_check", "It has quota, and waits for an admission check.", "Wait for the capacity.")
     if re.search(r"doesn't exist|ClusterQueue \S+ not found", quota):
-        fix = f"{_NEVER} Create it, or choose one from `kubectl -n {namespace} get localqueues`; {_CHANGE}."
+        fix = f"{_NEVER} Create it, or choose one from `{kubectl} get localqueues`; {_CHANGE}."
         return cause("queue_missing", f"The queue {queue} does not exist, or leads nowhere.", fix)
     if "inactive" in quota or "namespace doesn't match" in quota:
         return cause("queue_closed", f"The queue {queue} admits nothing from here.", "Ask the queue's administrator.")
@@ -72,6 +70,7 @@ def _of_workload(workload: Object, queue: str, namespace: str, waiting: Cause) -
         return cause("pods_refused", "Kueue refuses the resources that its pods ask for.", fix)
     if "couldn't assign flavors" in quota:
         fix = f"{_NEVER} Have the queue cover it, or ask for less or elsewhere: {_CHANGE}."
+        fix += " `tpuctl doctor RECIPE` gives the command for a missing pool."
         return cause("quota_too_small", f"The queue {queue} can never admit what it asks for.", fix)
     return replace(waiting, evidence=evidence)
 

@@ -39,15 +39,15 @@ class LocalBackend:
     def place(self, recipe: Recipe, folder: RunFolder, settings: Settings, resume: int = 0) -> Placement:
         recipe = resolved(recipe)
         _check_hardware(recipe.slice.resolve())
+        if recipe.serve:
+            require_extra("serve", "A server on this machine", *["gradio"] * recipe.serve.chat_page)
+            _check_port(recipe.serve.port)
         if not recipe.command:
             require_extra("workload", "A run on this machine")
         elif not shutil.which(recipe.command[0], path=recipe.env.get("PATH")):
             raise InputError(
                 f"command: `{recipe.command[0]}` is not a program on this machine.", "Check its name or path."
             )
-        if recipe.serve:
-            require_extra("serve", "A server on this machine", *["gradio"] * recipe.serve.chat_page)
-            _check_port(recipe.serve.port)
         if missing := [name for name in recipe.secrets if not os.environ.get(name)]:
             fix = f"Export it, or drop it with `--set secrets.{missing[0]}=null`."
             fix = "Export it." if recipe.serve and recipe.serve.api_key == missing[0] else fix

@@ -21,7 +21,7 @@ def why_pending(objects: RunObjects, pods: dict[int, Object]) -> Cause:
         scheduling = conditions_of(pod).get("PodScheduled", {})
         if scheduling.get("status") == "False":
             return _why_unscheduled(objects, host, pod, scheduling.get("message") or scheduling["reason"])
-        if cause := _why_not_started(objects.namespace, host, pod):
+        if cause := _why_not_started(objects, host, pod):
             return cause
     host, pod = next(iter(pods.items()))
     if mounts := [event for event in objects.events(name_of(pod)) if event["reason"] == "FailedMount"]:
@@ -30,7 +30,7 @@ def why_pending(objects: RunObjects, pods: dict[int, Object]) -> Cause:
     return Cause(STARTING, f"Host {host} is starting its container.")
 
 
-def _why_not_started(namespace: str, host: int, pod: Object) -> Cause | None:
+def _why_not_started(objects: RunObjects, host: int, pod: Object) -> Cause | None:
     for container in pod["status"].get("initContainerStatuses", []) + pod["status"].get("containerStatuses", []):
         waiting = container.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -40,9 +40,7 @@ def _why_not_started(namespace: str, host: int, pod: Object) -> Cause | None:
             fix += " To change it, stop the run and resume it with --image, or with --set image=… for your own."
             return Cause("image_pull", f"Host {host} cannot pull {container['image']}.", fix, evidence)
         if reason == "CreateContainerConfigError" and "secret" in message.lower():
-            fix = (
-                f"Create it, and the pods start: kubectl -n {namespace} create secret generic NAME --from-literal=KEY=…"
-            )
+            fix = f"Create it, and the pods start: {objects.kubectl} create secret generic NAME --from-literal=KEY=…"
             return Cause("missing_secret", f"Host {host} waits for a Secret: {message}.", fix, evidence)
         if reason in ("CreateContainerConfigError", "CreateContainerError"):
             return Cause(
@@ -80,7 +78,7 @@ def _why_unscheduled(objects: RunObjects, host: int, pod: Object, verdict: str) 
     if has_shape:
         fix = "Wait for other runs to end, add a node pool, or use a higher `cluster.priority`."
         return cause("tpus_busy", "the TPUs of its shape are busy, or too few.", fix, *offered)
-    fix = "Add such a node pool, or change `slice` or `cluster.capacity`. A pool that scales from zero takes minutes."
+    fix = "Run `tpuctl cluster add-pool`, or change `slice` or `cluster.capacity`. A pool at zero takes minutes."
     wanted = f"no node pool has {_shape(selector, chips)}."
     return cause("no_node_pool", wanted, fix, *offered or ["No TPU node can be seen."])
 

@@ -1,6 +1,8 @@
 """Starting an ended run again in its own folder, from its newest checkpoint."""
 
+import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +14,7 @@ from tpuctl.spec.errors import InputError, Key, Problem, RecipeError
 from tpuctl.spec.loading import changed
 from tpuctl.spec.mesh import REST
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.settings import Settings
+from tpuctl.spec.settings import CONTEXT_VARIABLE, RECIPE_DEFAULTS, VM_SETTINGS, Settings, load_settings
 from tpuctl.store.records import RunRecord, now
 from tpuctl.store.run_folder import RunFolder
 
@@ -30,6 +32,41 @@ _FIXED_BY_A_CHECKPOINT: tuple[Key, ...] = (
     ("train", "optimizer", "momentum"),
     ("train", "optimizer", "lookahead"),
 )
+
+
+def where_to_resume(
+    folder: RunFolder, on: str | None, image: str | None, *, is_out_of_reach: bool
+) -> tuple[Settings, list[str]]:
+    """Where it was and with the image that it had, unless that place is gone or this command names another.
+
+    If it moves, there are also the changes that take the last cluster's own names out of its recipe.
+    """
+    record, handle = folder.record, folder.record.handle
+    settings = load_settings(output=folder.root.parent.url, on=on or record.backend, image=image)
+    our_image = record.log_image or (None if record.recipe.get("image") else record.image)
+    settings = settings.model_copy(update={"image": image or our_image or settings.image})
+    stays = settings.on == record.backend and not is_out_of_reach and not os.environ.get(CONTEXT_VARIABLE)
+    if stays and "context" in handle:
+        stays = os.environ.get("TPUCTL_KUBE_CONTEXT", handle["context"]) == handle["context"] and _is_known(
+            handle["context"]
+        )
+    if not stays:
+        return settings, [f"cluster.{key}=null" for key in handle.get("from_settings", ())]
+    same = {
+        name: handle[name] for name in VM_SETTINGS if name in handle and not os.environ.get(f"TPUCTL_{name.upper()}")
+    }
+    if "jobset" in handle:
+        same = {"namespace": handle["namespace"], "kube_context": handle.get("context", settings.kube_context)}
+        same |= {key: record.recipe["cluster"].get(key) for key in RECIPE_DEFAULTS}
+    return settings.model_copy(update=same), []
+
+
+def _is_known(context: str) -> bool:
+    from tpuctl.backends.kube_api import connect
+
+    with contextlib.suppress(Unreachable):
+        return bool(connect(context))
+    return False
 
 
 def resume_run(

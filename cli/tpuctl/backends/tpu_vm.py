@@ -17,13 +17,12 @@ from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.names import jobset_name
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
-from tpuctl.spec.settings import TPU_VM, Settings
+from tpuctl.spec.settings import TPU_VM, VM_SETTINGS, Settings
 from tpuctl.store.logs import LogLine
 from tpuctl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-VM_SETTINGS = ("project", "zone", "network", "subnetwork", "machine_account", "vm_runtime")
 _WAITING = {
     "CREATING": Cause("queued", "Google is checking the request."),
     "ACCEPTED": Cause("queued", "The request is in Google's queue."),

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -62,7 +63,8 @@ class Keeper:
         try:
             secrets = self._secrets()
         except TpuctlError as error:
-            details = {"kind": "missing_secret", "message": error.message, "fix": error.fix, "fatal": True}
+            fix = "Give the VMs' account roles/secretmanager.secretAccessor on each secret, and resume the run."
+            details = {"kind": "missing_secret", "message": error.message, "fix": fix, "fatal": True}
             attempt.record_failure(Failure(host=self._index, exit_code=FatalExit.NO_ACCESS, **details))
             return
         if not (coordinator := self._coordinator(attempt)):
@@ -73,7 +75,10 @@ class Keeper:
         supervisor = Supervisor(host, self._recipe, secrets, sys.stderr.buffer)
         grace: float = self._recipe.cluster.grace_period
         try:
-            self._wait(lambda: supervisor.process.poll() is not None or self._is_over(attempt))
+            patience = self._recipe.cluster.deadlines.startup
+            while not self._wait(lambda: supervisor.process.poll() is not None or self._is_over(attempt), patience):
+                if self._silent(attempt):  # Nothing else watches a user's own command.
+                    break
             grace = supervisors.grace_seconds(self._recipe, attempt)
         finally:
             supervisors.end([supervisor], grace)
@@ -105,13 +110,19 @@ class Keeper:
         return len(attempt.hosts_left()) > attempt.hosts_done() or self._folder.stop_requested()
 
     def _await_the_others(self, attempt: Attempt) -> set[int]:
-        """Returns those that have neither left nor been heard for as long as a start may take."""
+        """Returns the hosts that it gave up on."""
         everyone, patience = set(range(self._record.hosts)), self._recipe.cluster.deadlines.startup
         while not self._wait(lambda: attempt.hosts_left() == everyone or bool(attempt.ending()), patience):
-            awaited = everyone - attempt.hosts_left()
-            beats = filter(None, map(attempt.heartbeat, awaited))
-            if not any((now() - beat.time).total_seconds() < patience for beat in beats):
-                return awaited
+            if silent := self._silent(attempt):
+                return silent
+        return set()
+
+    def _silent(self, attempt: Attempt) -> set[int]:
+        """The hosts that have neither left nor been heard for as long as a start may take."""
+        since = now() - timedelta(seconds=self._recipe.cluster.deadlines.startup)
+        with contextlib.suppress(StoreAway):
+            heard = {host for host, beat in attempt.heartbeats().items() if beat.time > since}
+            return set(range(self._record.hosts)) - heard - attempt.hosts_left()
         return set()
 
     def _verdict(self, attempt: Attempt, absent: set[int]) -> Ending | None:
@@ -131,7 +142,7 @@ class Keeper:
             return Ending.of("failed", failure.cause if failure else None)
         return None
 
-    def _wait(self, condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         """False once the time is up. A bucket that is away for a while stops nothing."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:

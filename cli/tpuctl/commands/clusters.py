@@ -9,7 +9,7 @@ from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listi
 from tpuctl.commands.options import json_option
 from tpuctl.commands.printing import print_facts, print_json, print_table
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError
+from tpuctl.spec.errors import InputError, listed
 from tpuctl.spec.settings import Settings, load_settings
 from tpuctl.spec.slices import resolve_slice
 
@@ -51,11 +51,16 @@ def _pools(slices: Sequence[str], settings: Settings, flags: dict[str, Any]) -> 
 
 
 def _gke(cluster: str | None, location: str | None, zone: str | None = None) -> "tuple[GkeCluster, Settings]":
-    from tpuctl.cloud.gke import GkeCluster
+    from tpuctl.cloud.gke import GkeCluster, clusters_in
 
     settings = load_settings(cluster=cluster, location=location, zone=zone)
-    if not location and settings.cluster != load_settings().cluster:
-        settings = settings.model_copy(update={"location": None})  # That is another cluster's.
+    if not location and settings.cluster != load_settings().cluster:  # The settings' location is another cluster's.
+        found = [each.location for each in clusters_in(settings.required("project")) if each.name == settings.cluster]
+        if len(found) > 1:
+            raise InputError(
+                f"There is a cluster {settings.cluster} in {listed(found, 'and')}.", "Say which with --location."
+            )
+        settings = settings.model_copy(update={"location": next(iter(found), None)})
     return GkeCluster.of(settings), settings
 
 
@@ -158,7 +163,7 @@ def remove_pool(names: tuple[str, ...], cluster: str | None, location: str | Non
 @consent_options
 def delete(cluster: str | None, location: str | None, **consent: bool) -> None:
     """Delete a cluster that tpuctl made. The bucket and the registry stay."""
-    from tpuctl.provisioning.clusters import deleting
+    from tpuctl.provisioning.deleting import deleting
 
     gke, settings = _gke(cluster, location)
     _run(gke, deleting(gke, settings), **consent)

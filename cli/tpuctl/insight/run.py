@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from tpuctl.backends.exporting import export_checkpoint
 from tpuctl.backends.protocol import Unreachable, backend_named
-from tpuctl.backends.resuming import resume_run
+from tpuctl.backends.resuming import resume_run, where_to_resume
 from tpuctl.bench.figures import Bench
 from tpuctl.bench.load import Load
 from tpuctl.insight.comparing.pair import Comparison, compare_pair
@@ -27,7 +27,7 @@ from tpuctl.insight.profiling.summary import ProfileSummary
 from tpuctl.insight.status import SILENCE, Status, status_of
 from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError
-from tpuctl.spec.settings import TPU_VM, Settings, load_settings
+from tpuctl.spec.settings import TPU_VM
 from tpuctl.store.collect import PARTS, OnProgress, collect
 from tpuctl.store.logs import LogLine
 from tpuctl.store.places import StoreAway
@@ -148,17 +148,8 @@ class Run:
             raise InputError(f"{self.name} has already succeeded.", fix)
         if image and record.recipe.get("image"):
             log.warning("The recipe's own image, %s, still runs. To change it: --set image=…", record.recipe["image"])
-        settings = load_settings(output=self._folder.root.parent.url, on=on or record.backend, image=image)
-        # It goes on where it was, with the image that it had, whatever today's settings say.
-        our_image = record.log_image or (None if record.recipe.get("image") else record.image)
-        same = {"image": image or our_image, "namespace": record.handle.get("namespace")}
-        if status.kind != causes.UNREACHABLE and not settings.kube_context:
-            same["kube_context"] = record.handle.get("context")
-        if record.backend == TPU_VM:  # A variable is how to move it to another zone.
-            kept = (name for name in Settings.model_fields if not os.environ.get(f"TPUCTL_{name.upper()}"))
-            same |= {name: record.handle[name] for name in kept if name in record.handle}
-        settings = settings.model_copy(update={name: value for name, value in same.items() if value})
-        resume_run(self._folder, set, settings, status.attempts, step, force)
+        settings, dropped = where_to_resume(self._folder, on, image, is_out_of_reach=status.kind == causes.UNREACHABLE)
+        resume_run(self._folder, [*dropped, *set], settings, status.attempts, step, force)
 
     def delete(self) -> None:
         """Stops the run, and removes its JobSet or VMs and its whole folder."""

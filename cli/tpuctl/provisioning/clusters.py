@@ -1,67 +1,34 @@
-"""The steps that make, change and delete a cluster. They follow from what is there now, so work can be taken up."""
+"""The steps that make a cluster and change its pools. They follow from what is there now, so can be taken up."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from tpuctl.backends.kube_api import KubeApi, connect
-from tpuctl.backends.kube_objects import JOBSET_API, Object, name_of, true_conditions
-from tpuctl.cloud import kubeconfig
+from tpuctl.backends.kube_objects import JOBSET_API
 from tpuctl.cloud.apis import CloudError
 from tpuctl.cloud.bucket import Bucket
 from tpuctl.cloud.gke import MADE_BY, GkeCluster, is_ours
 from tpuctl.cloud.project import Project
 from tpuctl.cloud.tpu_api import VM_GENERATIONS, TpuApi
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn, apply_all
+from tpuctl.provisioning.known_cluster import DESCRIPTION, NAMESPACE, if_known, pod_account, reach, settings_for
 from tpuctl.provisioning.pools import Pool, as_node_pool, node_config, tpu_pools
-from tpuctl.provisioning.queues import QUEUE, match_quotas
+from tpuctl.provisioning.queues import match_quotas
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError, TpuctlError, listed, suggest
-from tpuctl.spec.locations import GCS
+from tpuctl.spec.errors import InputError, suggest
 from tpuctl.spec.settings import Settings, load_settings, region_of, save_settings
 
 log = logging.getLogger(__name__)
 
-NAMESPACE = "default"
-CLUSTER_SETTINGS = ("location", "kube_context", "namespace", "queue", "service_account", "chips_per_host")
 _SYSTEM_POOL, _SYSTEM_MACHINE = "system", "e2-standard-4"
-_DESCRIPTION = "Made by tpuctl for "
 _TRIAL_JOBSET = {
     "apiVersion": JOBSET_API.removeprefix("/apis/"),
     "kind": "JobSet",
     "metadata": {"name": "trial"},
     "spec": {},
 }
-
-
-def pod_account(gke: GkeCluster) -> str:
-    """All of a project's clusters share identities by name, so each of ours has a name, and a grant, of its own."""
-    return f"{gke.name}-{gke.location}"[:63].rstrip("-")
-
-
-def settings_for(gke: GkeCluster, found: Any) -> dict[str, Any]:
-    """What a launch needs to know of this cluster."""
-    values: dict[str, Any] = {"cluster": gke.name, "location": gke.location, "kube_context": gke.kube_context}
-    if is_ours(found.resource_labels):
-        values |= {"namespace": NAMESPACE, "queue": QUEUE, "service_account": pod_account(gke)}
-    # A pool that has scaled to zero has no node to tell its shape.
-    shapes = {pool.shape.chips_per_host for pool in tpu_pools(found) if pool.shape.has_two_host_shapes}
-    return values | {"chips_per_host": shapes.pop() if len(shapes) == 1 else None}
-
-
-def reach(gke: GkeCluster, found: Any) -> KubeApi:
-    if not kubeconfig.has_context(gke.kube_context, found.endpoint):
-        kubeconfig.add_context(gke.kube_context, found.endpoint, found.master_auth.cluster_ca_certificate)
-    return connect(gke.kube_context)
-
-
-def _if_known(gke: GkeCluster, found: Any) -> KubeApi | None:
-    """Without changing the kubeconfig."""
-    is_up = found is not None and found.status.name in ("RUNNING", "RECONCILING", "DEGRADED")
-    return connect(gke.kube_context) if is_up and kubeconfig.has_context(gke.kube_context, found.endpoint) else None
 
 
 def creating(
@@ -73,7 +40,7 @@ def creating(
         raise InputError(f"The cluster {gke} exists, and tpuctl did not make it.", fix)
     _check_bucket(bucket)
     pool_steps = _pool_steps(gke, found, settings, pools)
-    known = _if_known(gke, found)
+    known = if_known(gke, found)
     missing = [add_on for add_on in (JOBSET, KUEUE) if not (known and known.get(add_on.deployment))]
     objects = functools.cache(lambda add_on: add_on.objects(manifests[add_on]))
     steps = [Step(f"Fetch the manifest of {add_on}.", partial(objects, add_on), False) for add_on in missing]
@@ -86,7 +53,7 @@ def creating(
     if member not in (bucket.writers() or ()):
         steps.append(Step(f"Let its pods read and write {bucket}.", partial(bucket.set_writer, member, True)))
     steps += [Step(f"Install {add_on}.", partial(_install, gke, add_on, objects), False) for add_on in missing]
-    return [*steps, *pool_steps, _finishing(gke, adopts=True)]
+    return [*steps, *pool_steps, _finishing(gke, adopted_in=settings.required("zone"))]
 
 
 def _check_bucket(bucket: Bucket) -> None:
@@ -109,7 +76,7 @@ def _cluster(gke: GkeCluster, settings: Settings, bucket: Bucket) -> dict[str, A
     zone = settings.required("zone")
     return {
         "name": gke.name,
-        "description": f"{_DESCRIPTION}{bucket}",
+        "description": f"{DESCRIPTION}{bucket}",
         "resource_labels": MADE_BY,
         "locations": [f"{region_of(zone)}-{zone[-1]}"],
         "network": settings.network,
@@ -129,18 +96,20 @@ def _install(gke: GkeCluster, add_on: AddOn, objects: Any) -> None:
         add_on.once_it_answers(lambda: apply_all(api, objects(add_on)))
 
 
-def _finishing(gke: GkeCluster, *, adopts: bool = False) -> Step:
+def _finishing(gke: GkeCluster, adopted_in: str | None = None) -> Step:
+    """With a zone, the cluster and that zone become the settings'."""
+
     def finish() -> None:
         found = gke.get()
         api = reach(gke, found)
-        if adopts:
+        if adopted_in:
             account = {"name": pod_account(gke), "namespace": NAMESPACE}
             apply_all(api, [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account}])
         match_quotas(api, tpu_pools(found), NAMESPACE)
         trial = partial(api.create, f"{JOBSET_API}/namespaces/{NAMESPACE}/jobsets", _TRIAL_JOBSET, dry_run=True)
         JOBSET.once_it_answers(trial)
-        if adopts or load_settings().kube_context == gke.kube_context:
-            save_settings(**settings_for(gke, found))
+        if adopted_in or load_settings().kube_context == gke.kube_context:
+            save_settings(**settings_for(gke, found), **({"zone": adopted_in} if adopted_in else {}))
 
     return Step("Make Kueue's quotas match the pools, and bring the settings up to date.", finish, False)
 
@@ -227,45 +196,3 @@ def removing(gke: GkeCluster, names: tuple[str, ...]) -> list[Step]:
         else:
             log.warning("%s has no pool %s. %s", gke.name, name, suggest(name, pools) if pools else "")
     return _with_quotas(gke, found, steps)
-
-
-def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
-    found, steps = gke.find(), []
-    outputs = [settings.runs_location]
-    if found is not None:
-        _check_all_is_ours(gke, found)
-        outputs.append(found.description.removeprefix(_DESCRIPTION))
-    # The grant goes first, since only the cluster remembers its bucket.
-    member = Project(gke.project).pod_member(NAMESPACE, pod_account(gke))
-    for bucket in {(each := Bucket(url, gke.project)).name: each for url in outputs if url.startswith(GCS)}.values():
-        if member in (bucket.writers() or ()):
-            steps.append(Step(f"Withdraw its pods' grant on {bucket}.", partial(bucket.set_writer, member, False)))
-    if found is not None:
-        pools = f" with the pools {listed((pool.name for pool in found.node_pools), 'and')}" if found.node_pools else ""
-        live = f" These runs end without a last save: {', '.join(runs)}." if (runs := _live_runs(gke, found)) else ""
-        steps.append(Step(f"Delete the cluster {gke}{pools}. Runs' folders and images stay.{live}", gke.delete))
-    if found is not None or load_settings().kube_context == gke.kube_context:
-        steps.append(Step("Remove it from the kubeconfig and the settings.", partial(_forget, gke), False))
-    return steps
-
-
-def _check_all_is_ours(gke: GkeCluster, found: Any) -> None:
-    fix = f"To delete it all the same: gcloud container clusters delete {gke.name} {gke.flags}"
-    if not is_ours(found.resource_labels):
-        raise InputError(f"tpuctl did not make the cluster {gke}. Nothing was deleted.", fix)
-    if others := [pool.name for pool in found.node_pools if not is_ours(pool.config.resource_labels)]:
-        raise InputError(f"tpuctl did not make the pool {listed(others, 'and')} of {gke}. Nothing was deleted.", fix)
-
-
-def _live_runs(gke: GkeCluster, found: Any) -> list[str]:
-    jobsets: list[Object] = []
-    with contextlib.suppress(TpuctlError):  # A broken cluster must still be deletable.
-        if api := _if_known(gke, found):
-            jobsets = (api.get(f"{JOBSET_API}/jobsets") or {}).get("items", [])
-    return [name_of(each) for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys()]
-
-
-def _forget(gke: GkeCluster) -> None:
-    kubeconfig.remove_context(gke.kube_context)
-    if load_settings().kube_context == gke.kube_context:
-        save_settings(**dict.fromkeys(CLUSTER_SETTINGS))

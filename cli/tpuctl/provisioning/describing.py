@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tpuctl.cloud.gke import GkeCluster, is_ours
 from tpuctl.cloud.project import Project
-from tpuctl.provisioning.clusters import NAMESPACE, pod_account
+from tpuctl.provisioning.known_cluster import NAMESPACE, pod_account
 from tpuctl.provisioning.pools import tpu_pools
 
 

@@ -16,7 +16,7 @@ from tpuctl.cloud.gke import GkeCluster, clusters_in, is_ours
 from tpuctl.cloud.image import checked_registry
 from tpuctl.cloud.project import NODE_ROLES, VM_ROLES, Project, services_for
 from tpuctl.cloud.repository import Repository
-from tpuctl.provisioning.clusters import CLUSTER_SETTINGS, reach, settings_for
+from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, reach, settings_for
 from tpuctl.provisioning.pools import tpu_pools
 from tpuctl.provisioning.steps import Step
 from tpuctl.spec.errors import InputError, TpuctlError, listed

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.names import name_mistake
 from tpuctl.spec.recipe import Recipe
-from tpuctl.spec.settings import Settings
+from tpuctl.spec.settings import RECIPE_DEFAULTS, Settings
 
 
 def run_name(recipe: Recipe, given: str | None, time: datetime | None = None) -> str:
@@ -20,8 +20,7 @@ def with_cluster_settings(recipe: Recipe, settings: Settings) -> Recipe:
     """The settings' queue and account belong to their namespace, so a recipe that names another gets neither."""
     if recipe.cluster.namespace not in (None, settings.namespace or "default"):
         return recipe
-    names = ("queue", "service_account")
-    return recipe.edited({("cluster", n): getattr(recipe.cluster, n) or getattr(settings, n) for n in names})
+    return recipe.edited({("cluster", n): getattr(recipe.cluster, n) or getattr(settings, n) for n in RECIPE_DEFAULTS})
 
 
 def host_shape_is_open(recipe: Recipe) -> bool:

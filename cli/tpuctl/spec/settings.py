@@ -19,6 +19,9 @@ from tpuctl.spec.yaml_document import Reader
 DEFAULT_OUTPUT = "runs"
 CONTEXT_VARIABLE = "TPUCTL_CONTEXT"
 TPU_VM = "tpu-vm"
+# What a run on TPU VMs remembers; and what fills a recipe's `cluster` keys of the same names.
+VM_SETTINGS = ("project", "zone", "network", "subnetwork", "machine_account", "vm_runtime")
+RECIPE_DEFAULTS = ("queue", "service_account")
 
 BackendName = Literal["local", "kubernetes", "tpu-vm"]
 BACKENDS: tuple[str, ...] = get_args(BackendName)

@@ -1,6 +1,7 @@
 """The checks that ask Kubernetes."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -19,7 +20,6 @@ from tpuctl.spec.resolution import host_shape_is_open, resolved, with_cluster_se
 from tpuctl.spec.settings import Settings
 
 _OLDEST_JOBSET = (0, 10, 1)
-_INSTALL_JOBSET, _INSTALL_KUEUE = (f"kubectl apply --server-side -f {add_on.release}" for add_on in (JOBSET, KUEUE))
 _NEEDED = {
     "jobsets.jobset.x-k8s.io": ("create", "get", "delete"),
     "configmaps": ("create",),
@@ -83,7 +83,7 @@ def _permissions(objects: RunObjects, needed: dict[str, tuple[str, ...]]) -> Che
     ):
         return Check("permissions", "ok", f"You may launch and follow runs in the namespace {objects.namespace}.")
     verbs, resources = (",".join(dict.fromkeys(column)) for column in zip(*denied, strict=True))
-    kubectl = f"kubectl -n {objects.namespace} create"
+    kubectl = f"{objects.kubectl} create"
     fix = f"Have an administrator run: {kubectl} role tpuctl --verb={verbs} --resource={resources}"
     message = f"In {objects.namespace} you may not {listed(map(' '.join, denied))}."
     return Check("permissions", "failed", message, f"{fix} && {kubectl} rolebinding tpuctl --role=tpuctl --user=YOU")
@@ -102,20 +102,27 @@ def _version(objects: RunObjects, add_on: AddOn) -> tuple[int, ...] | None:
     return tuple(map(int, tag.groups())) if tag else None
 
 
+def _install(objects: RunObjects, add_on: AddOn) -> str:
+    return f"kubectl --context {shlex.quote(objects.api.context)} apply --server-side -f {add_on.release}"
+
+
 def _spelled(version: tuple[int, ...]) -> str:
     return "v" + ".".join(map(str, version))
 
 
 def _jobset(objects: RunObjects) -> Check:
     if not objects.api.get(JOBSET_API):
-        return Check("JobSet", "failed", "It is not installed.", _INSTALL_JOBSET)
+        return Check("JobSet", "failed", "It is not installed.", _install(objects, JOBSET))
     if not (version := _version(objects, JOBSET)):
         return Check(
             "JobSet", "warning", f"It is installed. Its version, {_spelled(_OLDEST_JOBSET)} or later, cannot be seen."
         )
     if version < _OLDEST_JOBSET:
         return Check(
-            "JobSet", "failed", f"{_spelled(version)} is older than {_spelled(_OLDEST_JOBSET)}.", _INSTALL_JOBSET
+            "JobSet",
+            "failed",
+            f"{_spelled(version)} is older than {_spelled(_OLDEST_JOBSET)}.",
+            _install(objects, JOBSET),
         )
     return Check("JobSet", "ok", f"{_spelled(version)}.")
 
@@ -124,7 +131,10 @@ def _kueue(objects: RunObjects, cluster: Cluster) -> Check:
     if not objects.has_kueue():
         if cluster.queue:
             return Check(
-                "Kueue", "warning", f"It is not installed, so no run waits in {cluster.queue}.", _INSTALL_KUEUE
+                "Kueue",
+                "warning",
+                f"It is not installed, so no run waits in {cluster.queue}.",
+                _install(objects, KUEUE),
             )
         return Check("Kueue", "ok", "It is not installed, and only `cluster.queue` needs it.")
     version, queues = _version(objects, KUEUE), objects.kueue("localqueues")

@@ -81,10 +81,6 @@ class Plane:
     def _stat_names(self) -> dict[int, str]:
         return {entry.key: entry.value.name for entry in self._plane.stat_names}
 
-    @property
-    def device_type(self) -> str:
-        return str(self.stats(self._plane.stats).get("device_type_string", ""))
-
     def kind_stats(self) -> dict[int, dict[str, Any]]:
         return {entry.key: self.stats(entry.value.stats) for entry in self._plane.kinds}
 

@@ -1,13 +1,11 @@
-"""The mistakes that lie between keys. Each check names the keys it needs, and is skipped if one of them is broken."""
+"""The mistakes between the model, the slice, the mesh and the tasks."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 
 from tpuctl.spec import locations
-from tpuctl.spec.errors import Key, Problem, RecipeError, dotted, listed, overlap, suggest
+from tpuctl.spec.checks.registry import needs
+from tpuctl.spec.errors import Problem, RecipeError, listed, suggest
 from tpuctl.spec.generation import NO_ADAPTER
-from tpuctl.spec.host import RECIPE_FOLDER
 from tpuctl.spec.mesh import split_problems
 from tpuctl.spec.names import name_mistake
 from tpuctl.spec.presets import PRESETS
@@ -16,53 +14,11 @@ from tpuctl.spec.shapes import ModelShape
 from tpuctl.spec.slices import SliceError, divisors
 from tpuctl.spec.tasks import Corpus
 
-type Check = Callable[[Recipe, ModelShape | None], Iterator[Problem]]
-
 BYTES_VOCAB_SIZE = 258
 _MODEL_SHAPE = ("model.name", "model.overrides")
-_RESERVED_VARIABLES = (
-    "TPUCTL_*",
-    "JAX_PLATFORMS",
-    "JAX_NUM_CPU_DEVICES",
-    "MEGASCALE_COORDINATOR_ADDRESS",
-    "MEGASCALE_NUM_SLICES",
-    "MEGASCALE_SLICE_ID",
-)
-_SECRET_NAMES = re.compile(r"(^|_)(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY|PRIVATE_KEY)$", re.IGNORECASE)
-_UNPATCHABLE = (
-    *(("jobset", "metadata", name) for name in ("name", "generateName", "namespace")),
-    ("jobset", "metadata", "annotations", "tpuctl/run-folder"),
-    ("jobset", "spec", "replicatedJobs"),
-    ("container", "name"),
-)
-_PATCHED_LISTS = (
-    *(("container", name) for name in ("env", "volumeMounts", "ports")),
-    *(("pod", "spec", name) for name in ("containers", "initContainers", "volumes", "tolerations")),
-)
-_CHECKS: list[tuple[Check, list[Key]]] = []
 
 
-def find_problems(recipe: Recipe, broken: Iterable[Key] = (), of_weights: ModelShape | None = None) -> list[Problem]:
-    shape = recipe.model.shape(of_weights) if recipe.model else None
-    problems: list[Problem] = []
-    broken = list(broken)
-    for check, needs in _CHECKS:
-        if not any(overlap(need, key) for need in needs for key in broken):
-            found = list(check(recipe, shape))
-            problems += found
-            broken += [problem.key for problem in found]
-    return problems
-
-
-def _needs(*keys: str) -> Callable[[Check], Check]:
-    def register(check: Check) -> Check:
-        _CHECKS.append((check, [tuple(key.split(".")) for key in keys]))
-        return check
-
-    return register
-
-
-@_needs("slice")
+@needs("slice")
 def _slice_exists(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     try:
         recipe.slice.resolve()
@@ -70,7 +26,7 @@ def _slice_exists(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
         yield Problem(("slice", error.field), error.message, error.fix)
 
 
-@_needs("name")
+@needs("name")
 def _name_suits_a_pod(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     try:
         slice_ = recipe.slice.resolve()
@@ -80,7 +36,7 @@ def _name_suits_a_pod(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]
         yield Problem(("name",), *mistake)
 
 
-@_needs("model.name", "model.weights", "command")
+@needs("model.name", "model.weights", "command")
 def _model_is_known(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     model = recipe.model
     if not model and not recipe.command:
@@ -92,7 +48,7 @@ def _model_is_known(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
         yield Problem(("model", "name"), "the model has neither a name nor weights.", "Give one of them.")
 
 
-@_needs(*_MODEL_SHAPE)
+@needs(*_MODEL_SHAPE)
 def _shape_is_sound(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
     if not shape:
         return
@@ -115,7 +71,7 @@ def _shape_is_sound(recipe: Recipe, shape: ModelShape | None) -> Iterator[Proble
             yield Problem((*key, "vocab_size"), message, f"Use {BYTES_VOCAB_SIZE} or more, or another tokenizer.")
 
 
-@_needs("slice", "parallelism")
+@needs("slice", "parallelism")
 def _mesh_fits_slice(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     try:
         recipe.parallelism.resolve(recipe.slice.resolve())
@@ -123,14 +79,14 @@ def _mesh_fits_slice(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
         yield from error.problems
 
 
-@_needs("slice", "parallelism", *_MODEL_SHAPE)
+@needs("slice", "parallelism", *_MODEL_SHAPE)
 def _mesh_splits_model(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
     if shape:
         slice_ = recipe.slice.resolve()
         yield from split_problems(recipe.parallelism.resolve(slice_), shape, slice_)
 
 
-@_needs(*TASKS, "command")
+@needs(*TASKS, "command")
 def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if not recipe.command and not recipe.tasks:
         yield Problem(
@@ -141,7 +97,7 @@ def _has_work(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
         )
 
 
-@_needs("command")
+@needs("command")
 def _command_stands_alone(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if not recipe.command:
         return
@@ -152,14 +108,14 @@ def _command_stands_alone(recipe: Recipe, _: ModelShape | None) -> Iterator[Prob
         yield Problem(("command",), "the program's name is empty, or a word holds a NUL character.", "Correct it.")
 
 
-@_needs("train.batch_size", "train.accumulate")
+@needs("train.batch_size", "train.accumulate")
 def _accumulation_divides_batch(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if (train := recipe.train) and train.batch_size % train.accumulate:
         message = f"{train.accumulate} does not divide the batch of {train.batch_size}."
         yield Problem(("train", "accumulate"), message, f"Use {listed(divisors(train.batch_size)[:12])}.")
 
 
-@_needs("train.steps", "command")
+@needs("train.steps", "command")
 def _steps_agree(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     train, profile = recipe.train, recipe.profile
     if not train:
@@ -178,13 +134,13 @@ def _steps_agree(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
         yield Problem(("train", "optimizer", "decay_until"), message, "Raise it, or shorten the warm-up.")
 
 
-@_needs("train.optimizer.name")
+@needs("train.optimizer.name")
 def _optimizer_uses_its_keys(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if recipe.train and recipe.train.optimizer.name == "adamw" and recipe.train.optimizer.momentum is not None:
         yield Problem(("train", "optimizer", "momentum"), "AdamW has no such setting.", "Use `beta1`.")
 
 
-@_needs(*_MODEL_SHAPE)
+@needs(*_MODEL_SHAPE)
 def _lengths_fit_positions(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
     if not shape or shape.positions != "learned":
         return
@@ -198,7 +154,7 @@ def _lengths_fit_positions(recipe: Recipe, shape: ModelShape | None) -> Iterator
             yield Problem(key, message, f"Use at most {shape.max_positions}.")
 
 
-@_needs(*_MODEL_SHAPE, "decode.max_length", "serve.max_length")
+@needs(*_MODEL_SHAPE, "decode.max_length", "serve.max_length")
 def _new_tokens_leave_room_for_a_prompt(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
     for name, task in recipe.generating.items():
         if shape and (task.max_length or 0) > shape.max_positions:
@@ -214,7 +170,7 @@ def _new_tokens_leave_room_for_a_prompt(recipe: Recipe, shape: ModelShape | None
         yield Problem(("decode", "max_new_tokens"), message, "Lower it, or raise that.")
 
 
-@_needs("train.lora", *_MODEL_SHAPE)
+@needs("train.lora", *_MODEL_SHAPE)
 def _lora_has_targets(recipe: Recipe, shape: ModelShape | None) -> Iterator[Problem]:
     if shape and recipe.train and (lora := recipe.train.lora):
         absent = {"gate", "up", "down"} if shape.experts else set() if shape.gated_mlp else {"gate"}
@@ -222,7 +178,7 @@ def _lora_has_targets(recipe: Recipe, shape: ModelShape | None) -> Iterator[Prob
             yield Problem(("train", "lora", "targets"), "the model has none of these.", "Add `query` and `value`.")
 
 
-@_needs("train.data.mix", "eval.data.mix")
+@needs("train.data.mix", "eval.data.mix")
 def _data_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     for key, data in recipe.data.items():
         if data.mix and (own := [name for name, f in Corpus.model_fields.items() if getattr(data, name) != f.default]):
@@ -236,13 +192,13 @@ def _data_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]
                 yield Problem((*where, "path"), "every entry of a mix needs files.", "Give it a `path`.")
 
 
-@_needs("train.data.path", "train.data.mix")
+@needs("train.data.path", "train.data.mix")
 def _epochs_have_files(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if recipe.train and recipe.train.data.is_synthetic and recipe.train.data.epochs:
         yield Problem(("train", "data", "epochs"), "synthetic data has no end.", "Remove it, or give a `path`.")
 
 
-@_needs("decode.prompts", "decode.prompts_file")
+@needs("decode.prompts", "decode.prompts_file")
 def _prompts_have_one_form(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if not (decode := recipe.decode):
         return
@@ -256,7 +212,7 @@ def _prompts_have_one_form(recipe: Recipe, _: ModelShape | None) -> Iterator[Pro
             yield Problem(("decode", "prompts", index), "a prompt is a text or a chat.", "Give `text` or `messages`.")
 
 
-@_needs("model.adapters", "decode.prompts", "train.lora", *TASKS[2:])
+@needs("model.adapters", "decode.prompts", "train.lora", *TASKS[2:])
 def _adapters_can_be_chosen(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     key, names = ("model", "adapters"), [*recipe.adapter_names, NO_ADAPTER]
     if recipe.model and recipe.model.adapters:
@@ -274,100 +230,15 @@ def _adapters_can_be_chosen(recipe: Recipe, _: ModelShape | None) -> Iterator[Pr
             yield Problem(("decode", "prompts", index, "adapter"), f"there is no adapter `{prompt.adapter}`.", fix)
 
 
-@_needs("model.quantization", *TASKS)
+@needs("model.quantization", *TASKS)
 def _quantization_is_used(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if recipe.model and recipe.model.quantization and recipe.train and not recipe.generating:
         yield Problem(("model", "quantization"), "training does not use it.", "Remove it, or add `decode` or `serve`.")
 
 
-@_needs("serve.api_key", "secrets")
+@needs("serve.api_key", "secrets")
 def _api_key_names_a_secret(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
     if recipe.serve and recipe.serve.api_key and recipe.serve.api_key not in recipe.secrets:
         # The value is not repeated: it may be the key itself.
         fix = "Write `api_key: API_KEY` and `secrets: {API_KEY: SECRET/KEY}`, and never the key itself."
         yield Problem(("serve", "api_key"), "this must name an entry of `secrets`.", fix)
-
-
-@_needs("cluster.capacity", "cluster.reservation")
-def _capacity_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    cluster = recipe.cluster
-    if cluster.capacity == "reserved" and not cluster.reservation:
-        yield Problem(("cluster", "capacity"), "TPU reservations are used by name.", "Add `cluster.reservation`.")
-    if cluster.reservation and cluster.capacity not in (None, "reserved"):
-        message = f"a reservation is not {cluster.capacity} capacity."
-        yield Problem(("cluster", "reservation"), message, "Remove one of the two.")
-    if cluster.reservation_project and not cluster.reservation:
-        yield Problem(("cluster", "reservation_project"), "no reservation is named.", "Add `cluster.reservation`.")
-
-
-@_needs("cluster.queue")
-def _queue_priority_has_a_queue(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    if recipe.cluster.queue_priority and not recipe.cluster.queue:
-        yield Problem(("cluster", "queue_priority"), "it orders a queue, and none is named.", "Add `cluster.queue`.")
-
-
-@_needs("cluster.mounts")
-def _mounts_are_distinct(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    taken = {"/dev/shm", RECIPE_FOLDER}
-    for index, mount in enumerate(recipe.cluster.mounts):
-        key = ("cluster", "mounts", index)
-        if bool(mount.bucket) == bool(mount.claim):
-            yield Problem(key, "a mount is a bucket or a claim.", "Give one of `bucket` and `claim`.")
-        if mount.path in taken:
-            yield Problem((*key, "path"), f"something else is mounted on {mount.path}.", "Choose another path.")
-        taken.add(mount.path)
-
-
-@_needs("cluster.patch")
-def _patch_keeps_the_run_whole(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    patch, key = recipe.cluster.patch.model_dump(), ("cluster", "patch")
-    for part in ("jobset", "pod"):
-        for name in sorted(set(patch[part]) - {"metadata", "spec"}):
-            yield Problem((*key, part, name), "only `metadata` and `spec` belong here.", f"Move it to `spec.{name}`.")
-    for path in _UNPATCHABLE:
-        if _value_in(patch, path) is not None:
-            fix = "Remove it. `pod` and `container` reach inside; --name and `cluster.namespace` name the run."
-            yield Problem((*key, *path), "tpuctl finds and follows the run by this.", fix)
-    for path in _PATCHED_LISTS:
-        if not isinstance(_value_in(patch, path) or [], list):
-            yield Problem((*key, *path), "Kubernetes has a list here.", "Write [{name: …, …}].")
-
-
-def _value_in(data: object, path: tuple[str, ...]) -> object:
-    return _value_in(data.get(path[0]) if isinstance(data, dict) else None, path[1:]) if path else data
-
-
-@_needs("cluster.patch")
-def _patch_holds_no_secret(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    variables = recipe.cluster.patch.container.get("env")
-    for index, variable in enumerate(variables if isinstance(variables, list) else []):
-        if isinstance(variable, dict) and _looks_like_a_secret(str(variable.get("name")), str(variable.get("value"))):
-            message = "this looks like a secret, and the patch is stored in manifests and the run."
-            yield Problem(("cluster", "patch", "container", "env", index), message, "Use `secrets`.")
-
-
-@_needs()
-def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
-    for section, variables in (("env", recipe.env), ("secrets", recipe.secrets)):
-        for name, value in variables.items():
-            key = (section, name)
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                yield Problem(key, "this is not a variable's name.", "Use letters, digits and underscores.")
-            elif any(fnmatchcase(name, pattern) for pattern in _RESERVED_VARIABLES):
-                yield Problem(key, "tpuctl sets this variable, from the slice.", "Remove it.")
-            elif section == "env" and name in recipe.secrets:
-                yield Problem(key, "it is also in `secrets`.", "Keep one of them.")
-            elif section == "env" and _looks_like_a_secret(name, value):
-                fix = f"Write `secrets: {{{name}: SECRET/KEY}}`; locally, export {name}."
-                yield Problem(key, "this looks like a secret, and `env` is stored in manifests and the run.", fix)
-            elif "\0" in value or len(value.encode(errors="replace")) > 100_000:
-                yield Problem(key, "a variable holds at most 100 kB, and no NUL character.", "Put it in a file.")
-            elif section == "secrets" and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[\w.-]+", value, re.ASCII):
-                # The value is not repeated: it may be the secret itself.
-                fix = f"Write `{dotted(key[1:])}: huggingface/token`, say, and never the value itself."
-                yield Problem(key, "this must name a Kubernetes Secret and its key, as SECRET/KEY.", fix)
-
-
-def _looks_like_a_secret(name: str, value: str) -> bool:
-    # `EOS_TOKEN=<|endoftext|>` is another kind of token.
-    return bool(_SECRET_NAMES.search(name)) and len(value) >= 8 and value[0] not in "<["

@@ -1,0 +1,58 @@
+"""The steps that delete a cluster, if all of it is ours."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+from tpuctl.backends.kube_objects import JOBSET_API, Object, name_of, true_conditions
+from tpuctl.cloud import kubeconfig
+from tpuctl.cloud.bucket import Bucket
+from tpuctl.cloud.gke import GkeCluster, is_ours
+from tpuctl.cloud.project import Project
+from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, DESCRIPTION, NAMESPACE, if_known, pod_account
+from tpuctl.provisioning.steps import Step
+from tpuctl.spec.errors import InputError, TpuctlError, listed
+from tpuctl.spec.locations import GCS
+from tpuctl.spec.settings import Settings, load_settings, save_settings
+
+
+def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
+    found, steps = gke.find(), []
+    outputs = [settings.runs_location]
+    if found is not None:
+        _check_all_is_ours(gke, found)
+        outputs.append(found.description.removeprefix(DESCRIPTION))
+    # The grant goes first, since only the cluster remembers its bucket.
+    member = Project(gke.project).pod_member(NAMESPACE, pod_account(gke))
+    for bucket in {(each := Bucket(url, gke.project)).name: each for url in outputs if url.startswith(GCS)}.values():
+        if member in (bucket.writers() or ()):
+            steps.append(Step(f"Withdraw its pods' grant on {bucket}.", partial(bucket.set_writer, member, False)))
+    if found is not None:
+        pools = f" with the pools {listed((pool.name for pool in found.node_pools), 'and')}" if found.node_pools else ""
+        live = f" These runs end without a last save: {', '.join(runs)}." if (runs := _live_runs(gke, found)) else ""
+        steps.append(Step(f"Delete the cluster {gke}{pools}. Runs' folders and images stay.{live}", gke.delete))
+    if found is not None or load_settings().kube_context == gke.kube_context:
+        steps.append(Step("Remove it from the kubeconfig and the settings.", partial(_forget, gke), False))
+    return steps
+
+
+def _check_all_is_ours(gke: GkeCluster, found: Any) -> None:
+    fix = f"To delete it all the same: gcloud container clusters delete {gke.name} {gke.flags}"
+    if not is_ours(found.resource_labels):
+        raise InputError(f"tpuctl did not make the cluster {gke}. Nothing was deleted.", fix)
+    if others := [pool.name for pool in found.node_pools if not is_ours(pool.config.resource_labels)]:
+        raise InputError(f"tpuctl did not make the pool {listed(others, 'and')} of {gke}. Nothing was deleted.", fix)
+
+
+def _live_runs(gke: GkeCluster, found: Any) -> list[str]:
+    jobsets: list[Object] = []
+    with contextlib.suppress(TpuctlError):  # A broken cluster must still be deletable.
+        if api := if_known(gke, found):
+            jobsets = (api.get(f"{JOBSET_API}/jobsets") or {}).get("items", [])
+    return [name_of(each) for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys()]
+
+
+def _forget(gke: GkeCluster) -> None:
+    kubeconfig.remove_context(gke.kube_context)
+    if load_settings().kube_context == gke.kube_context:
+        save_settings(**dict.fromkeys(CLUSTER_SETTINGS))

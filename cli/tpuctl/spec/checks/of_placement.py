@@ -1,0 +1,116 @@
+"""The mistakes in `cluster`, `env` and `secrets`."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from tpuctl.spec.checks.registry import needs
+from tpuctl.spec.errors import Problem, dotted
+from tpuctl.spec.host import RECIPE_FOLDER
+from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.shapes import ModelShape
+
+_RESERVED_VARIABLES = (
+    "TPUCTL_*",
+    "JAX_PLATFORMS",
+    "JAX_NUM_CPU_DEVICES",
+    "MEGASCALE_COORDINATOR_ADDRESS",
+    "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_SLICE_ID",
+)
+_SECRET_NAMES = re.compile(r"(^|_)(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY|PRIVATE_KEY)$", re.IGNORECASE)
+_UNPATCHABLE = (
+    *(("jobset", "metadata", name) for name in ("name", "generateName", "namespace")),
+    ("jobset", "metadata", "annotations", "tpuctl/run-folder"),
+    ("jobset", "spec", "replicatedJobs"),
+    ("container", "name"),
+)
+_PATCHED_LISTS = (
+    *(("container", name) for name in ("env", "volumeMounts", "ports")),
+    *(("pod", "spec", name) for name in ("containers", "initContainers", "volumes", "tolerations")),
+)
+
+
+@needs("cluster.capacity", "cluster.reservation")
+def _capacity_is_coherent(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    cluster = recipe.cluster
+    if cluster.capacity == "reserved" and not cluster.reservation:
+        yield Problem(("cluster", "capacity"), "TPU reservations are used by name.", "Add `cluster.reservation`.")
+    if cluster.reservation and cluster.capacity not in (None, "reserved"):
+        message = f"a reservation is not {cluster.capacity} capacity."
+        yield Problem(("cluster", "reservation"), message, "Remove one of the two.")
+    if cluster.reservation_project and not cluster.reservation:
+        yield Problem(("cluster", "reservation_project"), "no reservation is named.", "Add `cluster.reservation`.")
+
+
+@needs("cluster.queue")
+def _queue_priority_has_a_queue(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    if recipe.cluster.queue_priority and not recipe.cluster.queue:
+        yield Problem(("cluster", "queue_priority"), "it orders a queue, and none is named.", "Add `cluster.queue`.")
+
+
+@needs("cluster.mounts")
+def _mounts_are_distinct(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    taken = {"/dev/shm", RECIPE_FOLDER}
+    for index, mount in enumerate(recipe.cluster.mounts):
+        key = ("cluster", "mounts", index)
+        if bool(mount.bucket) == bool(mount.claim):
+            yield Problem(key, "a mount is a bucket or a claim.", "Give one of `bucket` and `claim`.")
+        if mount.path in taken:
+            yield Problem((*key, "path"), f"something else is mounted on {mount.path}.", "Choose another path.")
+        taken.add(mount.path)
+
+
+@needs("cluster.patch")
+def _patch_keeps_the_run_whole(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    patch, key = recipe.cluster.patch.model_dump(), ("cluster", "patch")
+    for part in ("jobset", "pod"):
+        for name in sorted(set(patch[part]) - {"metadata", "spec"}):
+            yield Problem((*key, part, name), "only `metadata` and `spec` belong here.", f"Move it to `spec.{name}`.")
+    for path in _UNPATCHABLE:
+        if _value_in(patch, path) is not None:
+            fix = "Remove it. `pod` and `container` reach inside; --name and `cluster.namespace` name the run."
+            yield Problem((*key, *path), "tpuctl finds and follows the run by this.", fix)
+    for path in _PATCHED_LISTS:
+        if not isinstance(_value_in(patch, path) or [], list):
+            yield Problem((*key, *path), "Kubernetes has a list here.", "Write [{name: …, …}].")
+
+
+def _value_in(data: object, path: tuple[str, ...]) -> object:
+    return _value_in(data.get(path[0]) if isinstance(data, dict) else None, path[1:]) if path else data
+
+
+@needs("cluster.patch")
+def _patch_holds_no_secret(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    variables = recipe.cluster.patch.container.get("env")
+    for index, variable in enumerate(variables if isinstance(variables, list) else []):
+        if isinstance(variable, dict) and _looks_like_a_secret(str(variable.get("name")), str(variable.get("value"))):
+            message = "this looks like a secret, and the patch is stored in manifests and the run."
+            yield Problem(("cluster", "patch", "container", "env", index), message, "Use `secrets`.")
+
+
+@needs()
+def _variables_are_sound(recipe: Recipe, _: ModelShape | None) -> Iterator[Problem]:
+    for section, variables in (("env", recipe.env), ("secrets", recipe.secrets)):
+        for name, value in variables.items():
+            key = (section, name)
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                yield Problem(key, "this is not a variable's name.", "Use letters, digits and underscores.")
+            elif any(fnmatchcase(name, pattern) for pattern in _RESERVED_VARIABLES):
+                yield Problem(key, "tpuctl sets this variable, from the slice.", "Remove it.")
+            elif section == "env" and name in recipe.secrets:
+                yield Problem(key, "it is also in `secrets`.", "Keep one of them.")
+            elif section == "env" and _looks_like_a_secret(name, value):
+                fix = f"Write `secrets: {{{name}: SECRET/KEY}}`; locally, export {name}."
+                yield Problem(key, "this looks like a secret, and `env` is stored in manifests and the run.", fix)
+            elif "\0" in value or len(value.encode(errors="replace")) > 100_000:
+                yield Problem(key, "a variable holds at most 100 kB, and no NUL character.", "Put it in a file.")
+            elif section == "secrets" and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[\w.-]+", value, re.ASCII):
+                # The value is not repeated: it may be the secret itself.
+                fix = f"Write `{dotted(key[1:])}: huggingface/token`, say, and never the value itself."
+                yield Problem(key, "this must name a Kubernetes Secret and its key, as SECRET/KEY.", fix)
+
+
+def _looks_like_a_secret(name: str, value: str) -> bool:
+    # `EOS_TOKEN=<|endoftext|>` is another kind of token.
+    return bool(_SECRET_NAMES.search(name)) and len(value) >= 8 and value[0] not in "<["
