@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 CANDIDATES = python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) python3.13 python3
 PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
-TWO_AT_A_TIME := -n 2 --dist loadgroup
+# One more than CI has cores: the tests on the cluster mostly wait.
+IN_PARALLEL := -n 3 --dist loadgroup
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
 .PHONY: demo install test test-quick test-cluster test-tpu-compile test-image lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
@@ -32,10 +33,10 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest $(TWO_AT_A_TIME)
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-quick: install
-	$(BIN)/pytest $(TWO_AT_A_TIME) -m "not slow and not cluster and not image"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow and not cluster and not image"
 
 test-cluster: install
 	$(BIN)/pytest -m cluster

@@ -37,12 +37,13 @@ def test_create_spends_nothing_unasked_or_when_it_could_not_finish(ready, cloud)
     assert "is not JobSet's manifest" in ready(*create, "--yes", "--jobset-manifest=page.html", status=2).stderr
     for flag, message in {
         "--zone=us-west1-c --location=us-east5": "can have no nodes in",
-        "--capacity=reserved": "go together",
+        "--capacity=reserved": "Add --reservation",
         "--capacity=flex-start --fixed": "Leave out --fixed",
         "--slice=v5e-15": "The nearest are",
         "My_Cluster": "letters, digits and hyphens",
     }.items():
         assert message in ready(*create, *flag.split(), "--yes", status=2).stderr
+    assert "Write --slice v6e-8" in ready("cluster", "create", "v6e-8", "--yes", status=2).stderr
     cloud.storage.buckets["runs"]["iamConfiguration"] = {}
     assert "--uniform-bucket-level-access" in ready(*create, "--yes", status=2).stderr
     assert cloud.changes() == [] and not (ready.folder / "kubeconfig").exists()
@@ -99,6 +100,8 @@ def test_only_what_tpuctl_made_is_deleted(ready, cloud):
     ours = cluster.node_pools[1].name
     assert "Nothing was deleted" in ready("cluster", "remove-pool", ours, "theirs", "--yes", status=2).stderr
     ready("cluster", "remove-pool", ours, status=2)
+    assert f"Did you mean `{ours}`" in ready("cluster", "remove-pool", ours[:-1], "--yes", status=2).stderr
+    assert "Did you mean `mine`" in ready("cluster", "delete", "mien", "--yes", status=2).stderr
     assert len(cluster.node_pools) == 2
     cluster.resource_labels = OURS
     assert "did not make the pool theirs" in ready("cluster", "delete", "--yes", status=2).stderr
@@ -106,7 +109,7 @@ def test_only_what_tpuctl_made_is_deleted(ready, cloud):
     ready("cluster", "delete", status=2)
     assert cloud.gke.clusters
     ready("cluster", "delete", "--yes")
-    assert not cloud.gke.clusters and "nothing to do" in ready("cluster", "delete").stderr
+    assert not cloud.gke.clusters and "Nothing was deleted" in ready("cluster", "delete", status=2).stderr
     assert "has no cluster mine" in ready("cluster", "describe", status=2).stderr
 
 

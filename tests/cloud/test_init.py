@@ -109,6 +109,31 @@ def test_contexts_keep_their_own_settings_and_the_files_top_and_comments_stay(ne
     )
 
 
+def test_a_context_never_uses_a_cluster_that_is_elsewhere_gone_or_not_its_own(newcomer, cloud):
+    cloud.enable_all()
+    cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"})
+    for context in ("a", "b", "c"):
+        assert newcomer.json(*INIT, f"--context={context}", "--yes")["settings"]["location"] == "us-east5"
+    europe = newcomer.json("init", "--context=europe", "--zone=europe-west4-a", "--yes")["settings"]
+    assert "kube_context" not in europe and europe["output"] == f"gs://{BUCKET}-europe-west4/runs"
+    assert "Create the cluster tpuctl in europe-west4" in newcomer("cluster", "create", "--dry-run").stdout
+    assert "cluster create --slice v6e-8" in newcomer("launch", "gpt3-6b-v6e8", "--image=a:1", status=2).stderr
+
+    before = settings(newcomer)
+    assert "not in a bucket" in newcomer("init", "--output=my-bucket", "--yes", status=2).stderr
+    assert "cannot name a bucket" in newcomer("init", "--output=gs://Bad_Bucket", "--yes", status=2).stderr
+    cloud.storage.denied.add("create_bucket")
+    newcomer("init", "--output=gs://denied/runs", "--yes", status=1)
+    assert settings(newcomer) == before
+
+    newcomer("cluster", "delete", "--context=a", "--yes")
+    assert [name for name, values in settings(newcomer)["contexts"].items() if "kube_context" in values] == []
+    cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"})
+    newcomer("init", "--context=b", "--yes")
+    cloud.gke.clusters.clear()
+    assert "kube_context" not in newcomer.json("init", "--yes")["settings"]
+
+
 @pytest.mark.cluster
 @pytest.mark.usefixtures("kueue")
 def test_a_cluster_that_xpk_made_is_found_with_its_queue_and_host_shape(newcomer, cloud, cluster):

@@ -51,10 +51,11 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         (grant,) = cloud.storage.writers("test-project-tpuctl")
         assert grant.endswith(f"/subject/ns/default/sa/{pod['spec']['serviceAccountName']}")
         assert {check["verdict"] for check in newcomer.json("doctor", "quickstart", *short)["checks"]} == {"ok"}
-        never_spot = cli.recipe(slice="v5e-4", command=["true"], cluster={"capacity": "on-demand"})
-        cli("launch", never_spot, "--name=on-demand", "--detach")
-        wait_for(lambda: newcomer.json("why", "on-demand")["kind"] == "quota_too_small", 30, "Kueue's refusal")
-        newcomer("stop", "on-demand")
+        for capacity in ("on-demand", "flex-start"):
+            other = cli.recipe(slice="v5e-4", command=["true"], cluster={"capacity": capacity})
+            newcomer("launch", other, f"--name={capacity}", "--detach")
+            wait_for(lambda run=capacity: newcomer.json("why", run)["kind"] == "quota_too_small", 30, "Kueue's refusal")
+            newcomer("stop", capacity)
         changes = cloud.changes()
         newcomer(*create[:-1])
         assert cloud.changes() == changes and changes.count("create_cluster") == 1
@@ -63,12 +64,15 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         checks = {check["name"]: check for check in newcomer.json("doctor", *larger, status=1)["checks"]}
         newcomer(*checks["node pools"]["fix"].split()[1:], "--yes")
         newcomer("doctor", *larger)
-        assert quotas() == {"tpu7x-16-2x2x2-on-demand": 16, "v5e-4-2x2-spot": 4}
+        assert quotas() == {"no-pool": 0, "tpu7x-16-2x2x2-on-demand": 16, "v5e-4-2x2-spot": 4}
         two_slices = cli.recipe(slice={"type": "tpu7x-16", "count": 2}, command=["true"], cluster={"priority": "high"})
         assert cli.json("launch", two_slices)["state"] == "succeeded"
         spot, first, _ = (pool["name"] for pool in newcomer.json("cluster", "describe")["pools"])
-        newcomer("cluster", "remove-pool", spot, first, "--yes")
-        assert quotas() == {"tpu7x-16-2x2x2-on-demand": 8}
+        newcomer("cluster", "remove-pool", spot, "--yes")
+        newcomer("cluster", "remove-pool", spot, "--yes", status=2)
+        del cloud.gke.clusters["us-east5", "tpuctl"].node_pools[1]  # As if that command had been cut short.
+        newcomer("cluster", "remove-pool", first)
+        assert quotas() == {"no-pool": 0, "tpu7x-16-2x2x2-on-demand": 8}
 
         waiting = cli("launch", two_slices, "--detach").stdout.strip()
         assert f"without a last save: {waiting}" in newcomer("cluster", "delete", "--dry-run").stdout

@@ -88,8 +88,14 @@ class Gke(Service):
 
     @route("DELETE", _CLUSTER)
     def delete_cluster(self, request, location, name):
-        found(self.clusters, (location, name))
-        return self._start(lambda: self.clusters.pop((location, name)))
+        cluster = found(self.clusters, (location, name))
+
+        def remove():
+            for pool in cluster.node_pools if self.kubernetes else ():
+                self.kubernetes.remove_pool(pool.name)
+            del self.clusters[location, name]
+
+        return self._start(remove)
 
     @route("POST", f"{_CLUSTER}/nodePools")
     def create_pool(self, request, location, name):

@@ -126,7 +126,12 @@ class Storage(Service):
     def add(self, name, **fields):
         self.cloud.gcs.client().lookup_bucket(name) or self.cloud.gcs.client().create_bucket(name)
         uniform = {"uniformBucketLevelAccess": {"enabled": True}}
-        self.buckets[name] = {"name": name, "projectNumber": NUMBER, "iamConfiguration": uniform} | fields
+        self.buckets[name] = {
+            "name": name,
+            "projectNumber": NUMBER,
+            "location": "US-EAST5",
+            "iamConfiguration": uniform,
+        } | fields
         self.policies[name] = {"etag": "0", "version": 1, "bindings": []}
         return self.buckets[name]
 

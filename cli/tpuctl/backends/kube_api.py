@@ -51,7 +51,16 @@ class KubeApi:
         self._kubeconfig = kubeconfig
         try:
             # `list_kube_config_contexts` would insist on a sound current context, even where another is named.
-            current = KubeConfigLoader(KubeConfigMerger(kubeconfig).config, context).current_context
+            merged = KubeConfigMerger(kubeconfig).config
+            if merged is None:
+                raise Unreachable(f"There is no kubeconfig at {kubeconfig}.", _CREDENTIALS)
+            if context and context not in [entry["name"] for entry in merged.safe_get("contexts") or ()]:
+                raise Unreachable(
+                    f"{kubeconfig} has no context {context}; its cluster may have been deleted.", _CREDENTIALS
+                )
+            current = KubeConfigLoader(merged, context).current_context
+        except Unreachable:
+            raise
         except Exception as error:  # The loader lets YAML's and the file system's errors through.
             raise Unreachable(f"No cluster can be reached with {kubeconfig}: {error}", _CREDENTIALS) from error
         self.context: str = current["name"]

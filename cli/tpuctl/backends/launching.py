@@ -28,6 +28,9 @@ from tpuctl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+# Once the settings name one, the kubeconfig's current context is someone else's.
+_A_CLUSTER = "the settings' cluster, which is not set up"
+
 
 def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
     """The mistakes in the files that a launch would read. Remote ones are asked for only if the launch can go ahead."""
@@ -126,6 +129,7 @@ def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
     needed = {
         "a project and a zone": backend != TPU_VM or (settings.project and settings.zone),
         "a bucket (--output gs://BUCKET/PATH)": settings.runs_location.startswith(GCS),
+        _A_CLUSTER: backend == TPU_VM or settings.kube_context or not settings.cluster,
         "an image (--image)": recipe.image or settings.image,
     }
     return [what for what, is_set in needed.items() if not is_set]
@@ -133,15 +137,16 @@ def _missing_settings(recipe: Recipe, settings: Settings) -> list[str]:
 
 def _not_set_up(recipe: Recipe, settings: Settings, missing: list[str]) -> InputError:
     slice_, on_vms = recipe.slice.resolve(), _backend_name(recipe, settings) == TPU_VM
-    first = (
-        ["init --on tpu-vm"]
-        if on_vms
-        else ["init", f"cluster create --slice {slice_.name}"][: 1 + bool(slice_.generation)]
-    )
-    commands = first * (not missing[0].startswith("an image")) + ["image build --push"]
-    fix = f"To set that up: {', then '.join(f'tpuctl {command}' for command in commands)}"
+    lacks_project = missing[0].startswith(("a project", "a bucket"))
+    commands = {
+        "init --on tpu-vm" if on_vms else "init": lacks_project,
+        f"cluster create --slice {slice_.name if slice_.generation else 'SLICE'}": _A_CLUSTER in missing
+        or (lacks_project and not on_vms),
+        "image build --push": not (recipe.image or settings.image),
+    }
+    fix = f"To set that up: {', then '.join(f'tpuctl {command}' for command, is_due in commands.items() if is_due)}"
     if slice_.generation:
-        fix += "\n  To rehearse it on this machine, add --rehearse. If this machine is a TPU VM, use --on local."
+        fix += "\n  To rehearse it on this machine, add --rehearse. If this machine has the TPU, use --on local."
     return InputError(
         f"Running {slice_} on {'TPU VMs' if on_vms else 'Kubernetes'} needs {listed(missing, 'and')}.", fix
     )

@@ -1,6 +1,7 @@
 """A bucket itself, and who may write to it. `store` has what is in it."""
 
 import os
+import re
 from typing import Any
 
 from google.cloud import storage
@@ -21,10 +22,12 @@ def storage_endpoint() -> str:
 
 def bucket_name(output: str) -> str:
     name = output.removeprefix(GCS).partition("/")[0]
-    if not (output.startswith(GCS) and name[:1].isalnum() and name[-1:].isalnum()):
+    if not output.startswith(GCS):
         raise InputError(
             f"The runs' place, `{output}`, is not in a bucket.", "Run `tpuctl init --output gs://BUCKET/runs`."
         )
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]", name):
+        raise InputError(f"`{name}` cannot name a bucket.", "Use three or more lower-case letters, digits and hyphens.")
     return name
 
 

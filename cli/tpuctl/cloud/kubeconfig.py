@@ -1,6 +1,5 @@
-"""A GKE cluster's entries in the kubeconfig. Run as a program, it is their credential plugin."""
+"""A GKE cluster's entries in the kubeconfig."""
 
-import json
 import os
 import shutil
 import sys
@@ -9,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.cloud import kube_token
+from tpuctl.spec.errors import InputError
 from tpuctl.store.places import staged
 
-_PLUGIN_API = "client.authentication.k8s.io/v1beta1"
 _SECTIONS = ("cluster", "user", "context")
 
 
@@ -67,7 +66,7 @@ def add_context(name: str, address: str, certificate: str) -> None:
     file = next((each for each in _files() if _entry(_read(each), "cluster", name)), _files()[0])
     config = {"apiVersion": "v1", "kind": "Config"} | _read(file)
     # GKE's own plugin is one more thing to install, and uses gcloud's login, which may be another or none.
-    plugin = {"apiVersion": _PLUGIN_API, "command": sys.executable, "args": ["-P", "-m", __name__]}
+    plugin = {"apiVersion": kube_token.PLUGIN_API, "command": sys.executable, "args": ["-P", "-m", kube_token.__name__]}
     entries = {
         "cluster": {"server": f"https://{address}", "certificate-authority-data": certificate},
         "user": _working_user(config, name) or {"exec": plugin},
@@ -87,18 +86,3 @@ def remove_context(name: str) -> None:
 
 def _others(config: dict[str, Any], section: str, name: str) -> list[dict[str, Any]]:
     return [each for each in config.get(f"{section}s") or [] if each["name"] != name]
-
-
-def _print_token() -> None:
-    from tpuctl.cloud.apis import fresh_credentials
-
-    try:
-        found = fresh_credentials()
-    except TpuctlError as error:
-        sys.exit(str(error))
-    status = {"token": found.token, "expirationTimestamp": f"{found.expiry:%Y-%m-%dT%H:%M:%SZ}"}
-    print(json.dumps({"apiVersion": _PLUGIN_API, "kind": "ExecCredential", "status": status}))
-
-
-if __name__ == "__main__":
-    _print_token()

@@ -7,7 +7,7 @@ from google.cloud import tpu_v2
 from pydantic import BaseModel
 
 from tpuctl.cloud.apis import Api, ignoring
-from tpuctl.spec.errors import InputError, listed
+from tpuctl.spec.errors import InputError
 from tpuctl.spec.slices import Slice
 
 log = logging.getLogger(__name__)
@@ -56,10 +56,9 @@ class TpuApi:
 
     def check_offered(self, slice_: Slice) -> None:
         if slice_.name not in (offered := self.offered()):
-            kinds = sorted({name.partition("-")[0] for name in offered})
-            has = f"It has slices of {listed(kinds, 'and')}: `tpuctl slices --zone {self.zone}`. " if kinds else ""
+            has = f"`tpuctl slices --zone {self.zone}` lists what it has." if offered else "It has no TPUs at all."
             raise InputError(
-                f"The zone {self.zone} does not offer {slice_.name}.", f"{has}Choose another zone or slice."
+                f"The zone {self.zone} does not offer {slice_.name}.", f"{has} Choose another zone or slice."
             )
 
     def path(self, name: str) -> str:

@@ -1,5 +1,6 @@
 """cluster create, describe, list, delete, add-pool, remove-pool"""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,8 @@ from tpuctl.commands.options import json_option
 from tpuctl.commands.printing import print_facts, print_json, print_table
 from tpuctl.provisioning.steps import Step
 from tpuctl.spec.errors import InputError, listed
-from tpuctl.spec.settings import Settings, load_settings
-from tpuctl.spec.slices import resolve_slice
+from tpuctl.spec.settings import Settings, checked_settings, load_settings, region_of
+from tpuctl.spec.slices import SliceError, resolve_slice
 
 # Google's clients take a second to import, which `--help` and completion should not.
 if TYPE_CHECKING:
@@ -50,12 +51,16 @@ def _pools(slices: Sequence[str], settings: Settings, flags: dict[str, Any]) -> 
     return [pool for shape in shapes for pool in wanted_pools(shape, *request, fixed=flags["fixed"])]
 
 
-def _gke(cluster: str | None, location: str | None, zone: str | None = None) -> "tuple[GkeCluster, Settings]":
+def _gke(
+    cluster: str | None, location: str | None, zone: str | None = None, *, is_new: bool = False
+) -> "tuple[GkeCluster, Settings]":
     from tpuctl.cloud.gke import GkeCluster, clusters_in
 
+    checked_settings({"cluster": (cluster, "The cluster's name")})
     settings = load_settings(cluster=cluster, location=location, zone=zone)
     if not location and settings.cluster != load_settings().cluster:  # The settings' location is another cluster's.
         found = [each.location for each in clusters_in(settings.required("project")) if each.name == settings.cluster]
+        found = [each for each in found if not is_new or region_of(each) == region_of(settings.required("zone"))]
         if len(found) > 1:
             raise InputError(
                 f"There is a cluster {settings.cluster} in {listed(found, 'and')}.", "Say which with --location."
@@ -109,7 +114,12 @@ def create(
     from tpuctl.provisioning.add_ons import JOBSET, KUEUE
     from tpuctl.provisioning.clusters import creating
 
-    gke, settings = _gke(cluster, location, zone)
+    with contextlib.suppress(SliceError):
+        if cluster and not slices and resolve_slice(cluster):
+            raise InputError(
+                f"`{cluster}` is a slice, and this is the place of the cluster's name.", f"Write --slice {cluster}"
+            )
+    gke, settings = _gke(cluster, location, zone, is_new=True)
     steps = creating(gke, settings, _pools(slices, settings, flags), {JOBSET: jobset_manifest, KUEUE: kueue_manifest})
     _run(gke, steps, dry_run, yes, as_json)
     if not dry_run:
@@ -177,13 +187,18 @@ def describe(cluster: str | None, location: str | None, as_json: bool) -> None:
     """Show a cluster and its TPU pools."""
     from tpuctl.provisioning.describing import description_of
 
-    gke, _ = _gke(cluster, location)
+    gke, settings = _gke(cluster, location)
     found = description_of(gke.project, gke.get(), with_principal=True)
     if as_json:
         print_json(found.model_dump())
         return
     facts = {"cluster": str(gke), "state": found.state, "version": found.version, "made by": _maker(found.is_ours)}
     print_facts(facts | {"pods act as": found.principal, "problems": "\n".join(found.problems) or None})
+    if found.is_ours and gke.kube_context != settings.kube_context:
+        click.echo(f"The settings do not use it. To finish it and use it: tpuctl cluster create {gke.name}", err=True)
+    if not found.pools:
+        click.echo("It has no TPU pool. Add one: tpuctl cluster add-pool SLICE", err=True)
+        return
     click.echo()
     print_table(
         ["pool", "slice", "slices", "hosts each", "capacity", "zone", "when idle", "state", "made by"],

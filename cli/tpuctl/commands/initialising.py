@@ -10,7 +10,7 @@ import click
 from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing
 from tpuctl.commands.options import json_option
 from tpuctl.commands.printing import print_json, print_table
-from tpuctl.spec.errors import InputError
+from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.settings import (
     CONTEXT_VARIABLE,
     TPU_VM,
@@ -52,8 +52,11 @@ def init(dry_run: bool, yes: bool, as_json: bool, **flags: str | None) -> None:
     if not dry_run:
         try:
             carry_out(steps if agreed else [])
-        finally:
-            found.save()
+        except (TpuctlError, KeyboardInterrupt):
+            if context not in contexts()[1]:  # The answers are kept, but replace no settings that work.
+                found.save()
+            raise
+        found.save()
     settings = found.settings.model_dump(exclude_none=True)
     if as_json:
         print_json({"context": context, "settings": settings, "steps": [step.what for step in steps], "done": agreed})
@@ -71,12 +74,16 @@ def init(dry_run: bool, yes: bool, as_json: bool, **flags: str | None) -> None:
 
 
 def _ask(name: str, question: str, default: str | None, *, interactive: bool) -> str:
+    from tpuctl.cloud.bucket import bucket_name
+
     if not interactive and not default:
         raise InputError(f"{question} cannot be found out.", f"Give --{name}.")
     while True:
         answer = str(click.prompt(question, default, err=True) if interactive else default).strip()
         try:
             checked_settings({name: (answer, name)})
+            if name == "output":
+                bucket_name(answer)
             return answer
         except InputError as error:
             if not interactive:
@@ -99,6 +106,8 @@ def context(name: str | None, as_json: bool) -> None:
         load_settings()  # Raises if there is no such context.
         save_settings(True)
     current, named = contexts()
+    if current and current not in named:
+        click.echo(f"Warning: the current context, `{current}`, is not one of them.", err=True)
     if as_json:
         print_json({"current": current, "contexts": named})
     elif not named:

@@ -83,6 +83,10 @@ class _Commands(click.Group):
             sys.exit(error.exit_status)
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
+        except click.Abort as abort:
+            if isinstance(abort.__context__, KeyboardInterrupt):  # At a prompt.
+                sys.exit(_INTERRUPTED)
+            raise
 
 
 class _ToStderr(logging.Handler):

@@ -26,7 +26,7 @@ def list_runs(output: str | None, as_json: bool) -> None:
     held = holdings(settings, runs, statuses)
     if as_json:
         documents = [status.model_dump(mode="json") for status in statuses]
-        print_json({"runs": documents, "holding_quota": [each.model_dump() for each in held]})
+        print_json({"runs": documents} | ({} if held is None else {"holding_quota": [h.model_dump() for h in held]}))
         return
     if statuses:
         print_table(

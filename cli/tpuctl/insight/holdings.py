@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def holdings(settings: Settings, output: Output, statuses: list[Status]) -> "list[Holding]":
-    """Google is asked only if TPU VMs are in use here."""
+def holdings(settings: Settings, output: Output, statuses: list[Status]) -> "list[Holding] | None":
+    """None if Google does not say, or is not asked, since no TPU VMs are in use here."""
     on_vms = {status.folder: status for status in statuses if status.backend == TPU_VM}
     if not on_vms and TPU_VM not in (settings.on, settings.tpus_on):
-        return []
+        return None
     from tpuctl.cloud.tpu_api import TpuApi
 
     projects = {settings.project, *(output[status.run].record.handle["project"] for status in [*on_vms.values()][:1])}
@@ -26,7 +26,7 @@ def holdings(settings: Settings, output: Output, statuses: list[Status]) -> "lis
         held = [each for project in sorted(filter(None, projects)) for each in TpuApi(project, "-").holdings()]
     except TpuctlError as error:
         log.warning("What holds TPU quota cannot be seen. %s", error)
-        return []
+        return None
     for each in held:
         if status := on_vms.get(each.run or ""):
             each.release = f"tpuctl stop {status.run}"

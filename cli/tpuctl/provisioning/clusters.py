@@ -15,7 +15,7 @@ from tpuctl.cloud.tpu_api import VM_GENERATIONS, TpuApi
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn, apply_all
 from tpuctl.provisioning.known_cluster import DESCRIPTION, NAMESPACE, if_known, pod_account, reach, settings_for
 from tpuctl.provisioning.pools import Pool, as_node_pool, node_config, tpu_pools
-from tpuctl.provisioning.queues import match_quotas
+from tpuctl.provisioning.queues import match_quotas, quotas_match
 from tpuctl.provisioning.steps import Step
 from tpuctl.spec.errors import InputError, suggest
 from tpuctl.spec.settings import Settings, load_settings, region_of, save_settings
@@ -39,6 +39,8 @@ def creating(
         fix = f"To use it as it is: tpuctl init --cluster {gke.name}. For a new one: tpuctl cluster create NAME"
         raise InputError(f"The cluster {gke} exists, and tpuctl did not make it.", fix)
     _check_bucket(bucket)
+    if found is None and not pools:
+        log.warning("With no --slice, it will have no TPUs until `tpuctl cluster add-pool`.")
     pool_steps = _pool_steps(gke, found, settings, pools)
     known = if_known(gke, found)
     missing = [add_on for add_on in (JOBSET, KUEUE) if not (known and known.get(add_on.deployment))]
@@ -147,6 +149,8 @@ def _pool_steps(gke: GkeCluster, found: Any, settings: Settings, pools: list[Poo
             raise InputError(f"The pool {pool.name} exists, holds {there} and {scaling}.", fix)
         elif there.state == "provisioning":
             steps.append(Step(f"Wait for the pool {pool.name}.", make, False))
+        else:
+            log.info("The pool %s is already there; --count asks for more.", pool.name)
     if steps:
         _check_offered(gke.project, pools)
     return steps
@@ -193,6 +197,15 @@ def removing(gke: GkeCluster, names: tuple[str, ...]) -> list[Step]:
                 f"To delete it all the same: gcloud container node-pools delete {name} --cluster {gke.name} {gke.flags}"
             )
             raise InputError(f"{name} is not a TPU pool that tpuctl made. Nothing was deleted.", fix)
+        elif _was_cut_short(gke, found):
+            log.warning("%s has no pool %s.", gke.name, name)
         else:
-            log.warning("%s has no pool %s. %s", gke.name, name, suggest(name, pools) if pools else "")
+            fix = suggest(name, pools, "`tpuctl cluster describe` lists them.")
+            raise InputError(f"{gke.name} has no pool {name}. Nothing was deleted.", fix)
     return _with_quotas(gke, found, steps)
+
+
+def _was_cut_short(gke: GkeCluster, found: Any) -> bool:
+    """Whether a pool may have gone and left its quota behind."""
+    api = if_known(gke, found) if is_ours(found.resource_labels) else None
+    return api is not None and not quotas_match(api, tpu_pools(found), NAMESPACE)

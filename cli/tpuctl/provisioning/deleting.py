@@ -7,13 +7,14 @@ from typing import Any
 from tpuctl.backends.kube_objects import JOBSET_API, Object, name_of, true_conditions
 from tpuctl.cloud import kubeconfig
 from tpuctl.cloud.bucket import Bucket
-from tpuctl.cloud.gke import GkeCluster, is_ours
+from tpuctl.cloud.gke import GkeCluster, clusters_in, is_ours
 from tpuctl.cloud.project import Project
+from tpuctl.manifests.jobset import RUN_FOLDER_KEY
 from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, DESCRIPTION, NAMESPACE, if_known, pod_account
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError, TpuctlError, listed
+from tpuctl.spec.errors import InputError, TpuctlError, listed, suggest
 from tpuctl.spec.locations import GCS
-from tpuctl.spec.settings import Settings, load_settings, save_settings
+from tpuctl.spec.settings import Settings, contexts, load_settings, save_in_context, save_settings
 
 
 def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
@@ -33,6 +34,10 @@ def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
         steps.append(Step(f"Delete the cluster {gke}{pools}. Runs' folders and images stay.{live}", gke.delete))
     if found is not None or load_settings().kube_context == gke.kube_context:
         steps.append(Step("Remove it from the kubeconfig and the settings.", partial(_forget, gke), False))
+    if not steps:
+        names = [each.name for each in clusters_in(gke.project)]
+        fix = suggest(gke.name, names, "`tpuctl cluster list` shows those that it has.")
+        raise InputError(f"The project {gke.project} has no cluster {gke}. Nothing was deleted.", fix)
     return steps
 
 
@@ -49,10 +54,16 @@ def _live_runs(gke: GkeCluster, found: Any) -> list[str]:
     with contextlib.suppress(TpuctlError):  # A broken cluster must still be deletable.
         if api := if_known(gke, found):
             jobsets = (api.get(f"{JOBSET_API}/jobsets") or {}).get("items", [])
-    return [name_of(each) for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys()]
+    live = (each for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys())
+    return [
+        each["metadata"].get("annotations", {}).get(RUN_FOLDER_KEY, name_of(each)).rpartition("/")[2] for each in live
+    ]
 
 
 def _forget(gke: GkeCluster) -> None:
     kubeconfig.remove_context(gke.kube_context)
     if load_settings().kube_context == gke.kube_context:
         save_settings(**dict.fromkeys(CLUSTER_SETTINGS))
+    for name, values in contexts()[1].items():
+        if values.get("kube_context") == gke.kube_context:
+            save_in_context(name, False, dict.fromkeys(CLUSTER_SETTINGS))

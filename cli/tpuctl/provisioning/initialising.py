@@ -11,11 +11,12 @@ from google.api_core.retry import Retry
 from tpuctl.backends.kube_objects import RunObjects, name_of
 from tpuctl.cloud import kubeconfig
 from tpuctl.cloud.apis import CloudError, default_project, ignoring
-from tpuctl.cloud.bucket import Bucket
+from tpuctl.cloud.bucket import Bucket, bucket_name
 from tpuctl.cloud.gke import GkeCluster, clusters_in, is_ours
 from tpuctl.cloud.image import checked_registry
 from tpuctl.cloud.project import NODE_ROLES, VM_ROLES, Project, services_for
 from tpuctl.cloud.repository import Repository
+from tpuctl.cloud.tpu_api import TpuApi
 from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, reach, settings_for
 from tpuctl.provisioning.pools import tpu_pools
 from tpuctl.provisioning.steps import Step
@@ -54,6 +55,7 @@ class Initialiser:
             self._find_cluster()
         zones: list[str] = [pool.zone for pool in tpu_pools(self._found)] if self._found is not None else []
         self._region = region_of(self._choose("zone", "The zone of your TPU quota", next(iter(zones), None)))
+        self._warn_of_a_zone_without_tpus()
         self._in_project = [*self._bucket_steps(), *self._registry_steps(), *self._grant_steps()]
 
     @property
@@ -97,7 +99,9 @@ class Initialiser:
 
     def _find_cluster(self) -> None:
         project, settings = self.project.name, self.settings
-        clusters = [] if "container" in self._disabled else clusters_in(project)
+        everywhere = [] if "container" in self._disabled else clusters_in(project)
+        region = settings.zone and region_of(settings.zone)
+        clusters = [each for each in everywhere if region in (None, region_of(each.location))]
         suited = [each for each in clusters if tpu_pools(each) or is_ours(each.resource_labels)]
         current = [each for each in suited if (project, each.location, each.name) == _kube_place()]
         names = [each.name for each in current or suited] or [_USUAL_CLUSTER]
@@ -106,7 +110,12 @@ class Initialiser:
         matches = [each for each in clusters if each.name == name and settings.location in (None, each.location)]
         if len(matches) > 1 and not (matches := [each for each in matches if each in current]):
             raise InputError(f"Several clusters are called {name}.", "Say which with --location.")
-        if matches and matches[0].endpoint:
+        if not matches:
+            if elsewhere := [each.location for each in everywhere if each.name == name]:
+                log.warning("The cluster %s in %s cannot serve this zone, so a new one is needed.", name, elsewhere[0])
+            if (settings.kube_context or "").startswith("gke_"):  # Its cluster is gone.
+                self._values |= dict.fromkeys(CLUSTER_SETTINGS)
+        elif matches[0].endpoint:
             self._found, self._gke = matches[0], GkeCluster(project, matches[0].location, name)
             values = settings_for(self._gke, self._found)
             self._values |= {key: value for key, value in values.items() if not self._values.get(key)}
@@ -120,10 +129,24 @@ class Initialiser:
         except TpuctlError as error:
             log.warning("The cluster's queues cannot be seen. %s", error)
 
+    def _usual_output(self) -> str:
+        """A second region gets a bucket of its own, since checkpoints across regions are slow and paid for."""
+        bucket = f"{GCS}{self.project.name.replace(':', '-').replace('.', '-')}-tpuctl"
+        with ignoring(403):
+            if (first := Bucket(bucket, self.project.name).look_up()) and first.location.lower() != self._region:
+                bucket += f"-{self._region}"
+        return f"{bucket}/runs"
+
+    def _warn_of_a_zone_without_tpus(self) -> None:
+        zone = self.settings.required("zone")
+        with ignoring(400, 403):
+            if "tpu" not in self._disabled and not TpuApi(self.project.name, zone).offered():
+                log.warning("Google's TPU API knows no TPU in %s. Unless you use tpu7x, check the zone.", zone)
+
     def _bucket_steps(self) -> list[Step]:
         if not (self._values.get("output") or "").startswith(GCS):
             self._values["output"] = None
-        usual = f"{GCS}{self.project.name.replace(':', '-').replace('.', '-')}-tpuctl/runs"
+        usual = self._usual_output()
         output = self._choose("output", "Where runs are kept", usual)
         self._bucket, self._bucket_is_new = Bucket(output, self.project.name), False
         # Bucket names are global, so the usual one may be a stranger's.
@@ -188,12 +211,14 @@ def _once_it_spreads(step: Step) -> None:
 def _starting_values(flags: Mapping[str, str | None]) -> dict[str, Any]:
     """The settings so far, without those that belong to another project or cluster than the flags name."""
     before, after = load_settings(True), load_settings(True, **flags)
+    if flags.get("output"):
+        bucket_name(after.runs_location)
     stale: tuple[str, ...] = ()
     if before.project not in (None, after.project):
         stale = tuple(Settings.model_fields)
-    elif before.cluster not in (None, after.cluster):
+    elif before.cluster not in (None, after.cluster) or region_of(before.zone or "") != region_of(after.zone or ""):
         stale = CLUSTER_SETTINGS
-    return {name: value for name, value in after if flags.get(name) or name not in stale}
+    return {name: value for name, value in after if flags.get(name) or name not in stale or not before.project}
 
 
 def _kube_place() -> tuple[str | None, ...]:

@@ -68,8 +68,10 @@ def wanted_pools(
     if not shape.generation:
         raise InputError(f"{shape.name} is no TPU slice.", "`tpuctl slices` lists them.")
     capacity = capacity or ("reserved" if reservation else "on-demand")
-    if (capacity == "reserved") != bool(reservation):
-        raise InputError("--capacity reserved and --reservation go together.", "Give both, or neither.")
+    if capacity == "reserved" and not reservation:
+        raise InputError("TPU reservations are used by name.", "Add --reservation.")
+    if reservation and capacity != "reserved":
+        raise InputError(f"A reservation is not {capacity} capacity.", "Leave out --capacity or --reservation.")
     if reservation and not re.fullmatch(r"(projects/[a-z0-9:.-]+/reservations/)?[a-z][a-z0-9-]*", reservation):
         raise InputError(f"`{reservation}` is not a reservation.", "Write NAME, or projects/PROJECT/reservations/NAME.")
     if fixed and capacity == "flex-start":

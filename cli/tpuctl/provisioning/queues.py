@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from kubernetes.utils import parse_quantity
+
 from tpuctl.backends.kube_api import KubeApi
 from tpuctl.backends.kube_objects import Object, name_of
 from tpuctl.manifests.jobset import CHIP_RESOURCES
@@ -15,6 +17,10 @@ _API = "kueue.x-k8s.io/v1beta2"
 _OURS = {"app.kubernetes.io/managed-by": "tpuctl"}
 # Kueue admits nothing that asks for a resource outside its queue. These are too large to hold a run back.
 _UNCOUNTED = {"cpu": "1M", "memory": "1Ei", "ephemeral-storage": "1Ei"}
+# Kueue ignores a selector whose key none of the queue's flavors has, and would admit a spot run to an on-demand pool.
+_NO_POOL = "no-pool"
+_KEYS = "gke-tpu-accelerator gke-tpu-topology gke-spot gke-flex-start reservation-name reservation-project"
+_SELECTED_BY = {f"cloud.google.com/{key}": "none" for key in (*_KEYS.split(), "placement-policy-name")}
 
 
 def _object(kind: str, name: str, namespace: str | None = None, **fields: Any) -> Object:
@@ -38,11 +44,12 @@ def queue_objects(pools: list[Pool], namespace: str) -> list[Object]:
     chips: Counter[str] = Counter()
     for pool in pools:
         chips[pool.flavor] += pool.chips
-    tpus = [_group({flavor: {CHIP_RESOURCES["tpu"]: count} for flavor, count in chips.items()})] if chips else []
+    labels[_NO_POOL], chips[_NO_POOL] = _SELECTED_BY, 0
+    tpus = _group({flavor: {CHIP_RESOURCES["tpu"]: count} for flavor, count in chips.items()})
     quota = {
         "namespaceSelector": {},
         "preemption": {"withinClusterQueue": "LowerPriority"},
-        "resourceGroups": [_group({QUEUE: _UNCOUNTED}), *tpus],
+        "resourceGroups": [_group({QUEUE: _UNCOUNTED}), tpus],
     }
     return [
         _object("ResourceFlavor", QUEUE),
@@ -51,6 +58,16 @@ def queue_objects(pools: list[Pool], namespace: str) -> list[Object]:
         _object("LocalQueue", QUEUE, namespace, spec={"clusterQueue": QUEUE}),
         *(_object("WorkloadPriorityClass", name, value=value) for name, value in PRIORITIES.items()),
     ]
+
+
+def quotas_match(api: KubeApi, pools: list[Pool], namespace: str) -> bool:
+    def tpu_quotas(queue: Object) -> dict[str, Any]:
+        flavors = queue["spec"]["resourceGroups"][-1]["flavors"]
+        return {each["name"]: parse_quantity(each["resources"][0]["nominalQuota"]) for each in flavors}
+
+    wanted = next(each for each in queue_objects(pools, namespace) if each["kind"] == "ClusterQueue")
+    there = api.get(f"/apis/{_API}/clusterqueues/{QUEUE}")
+    return bool(there) and tpu_quotas(there) == tpu_quotas(wanted)
 
 
 def match_quotas(api: KubeApi, pools: list[Pool], namespace: str) -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -69,9 +70,15 @@ class Settings(Section):
     )
     vm_runtime: Text | None = Field(None, description="The software of TPU VMs. Default: by the generation.")
     kube_context: Text | None = Field(None, description="A context of the kubeconfig. Default: its current one.")
-    namespace: DnsLabel | None = Field(None, description="For recipes that name none. Default: the kubeconfig's.")
-    queue: DnsName | None = Field(None, description="The Kueue LocalQueue, for recipes that name none.")
-    service_account: DnsName | None = Field(None, description="The pods' account, for recipes that name none.")
+    namespace: Annotated[DnsLabel, ANY_CASE] | None = Field(
+        None, description="For recipes that name none. Default: the kubeconfig's."
+    )
+    queue: Annotated[DnsName, ANY_CASE] | None = Field(
+        None, description="The Kueue LocalQueue, for recipes that name none."
+    )
+    service_account: Annotated[DnsName, ANY_CASE] | None = Field(
+        None, description="The pods' account, for recipes that name none."
+    )
     chips_per_host: Count | None = Field(None, description="8 or 4: the host shape of your v5e-8 and v6e-8 pools.")
 
     @property
@@ -131,7 +138,10 @@ def checked_settings(sources: dict[str, tuple[Any, str]]) -> Settings:
 
 def save_settings(makes_current: bool = False, /, **values: str | int | None) -> None:
     """Into the context in use, if there is one; None removes a setting. The rest and the comments stay."""
-    context = _context_in(_read_file())
+    save_in_context(_context_in(_read_file()), makes_current, values)
+
+
+def save_in_context(context: str | None, makes_current: bool, values: Mapping[str, str | int | None]) -> None:
     file, yaml, text = settings_file().resolve(), YAML(), io.StringIO()
     yaml.width = 1000
     try:
@@ -149,7 +159,7 @@ def save_settings(makes_current: bool = False, /, **values: str | int | None) ->
                 section[_spelling(section, name)] = value
         yaml.dump(document, text)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text.getvalue(), encoding="utf-8")
+        file.write_text(text.getvalue().replace("\r", ""), encoding="utf-8")
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}.", "Check its permissions.") from None
 

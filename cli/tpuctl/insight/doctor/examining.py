@@ -35,7 +35,7 @@ def examine(settings: Settings, recipe: Recipe | None) -> Iterator[Check]:
 
 def _bucket(settings: Settings) -> Check:
     if not settings.runs_location.startswith(GCS):
-        return Check("bucket", "failed", "None is set.", "tpuctl init")
+        return Check("bucket", "failed", "The settings name no bucket.", "tpuctl init")
     probe = place(settings.runs_location) / SHARED_FOLDER / f"doctor-{uuid.uuid4().hex}"
     try:
         probe.write(b"")
@@ -47,7 +47,7 @@ def _bucket(settings: Settings) -> Check:
 
 def _image(image: str | None) -> Check:
     if not image:
-        return Check("image", "failed", "None is set.", _BUILD)
+        return Check("image", "failed", "The settings name no image.", _BUILD)
     try:
         digest = digest_of(image)
     except NoSuchImage as error:
