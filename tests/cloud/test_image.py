@@ -154,6 +154,7 @@ def test_the_real_image_is_built_pushed_and_runs_the_quickstart(cli, image_stora
         "tpuctl",
         "root",
     ]
+    buildah("run", *quiet, container, "python", "-c", "import tpuctl.backends.vm_keeper, tpuctl.cloud.secrets")
     status = json.loads(buildah("run", *quiet, container, "tpuctl", "launch", "quickstart", "--json"))
     assert status["state"] == "succeeded" and status["loss"] < 0.5
     assert sum(sizes[sizes.index(max(sizes)) + 1 :]) < 5e6, "A change to tpuctl should leave the large layer as it is."
