@@ -52,7 +52,7 @@ def _of_saves(estimate: Estimate, train: Train) -> Iterator[str]:
     # Young's interval balances the pauses for saving against the work that a preemption loses.
     pause = 1 + of_host / _COPY_BANDWIDTH
     best_every = max(round(max(math.sqrt(2 * pause * _SECONDS_BETWEEN_PREEMPTIONS), 2 * save) / step), 1)
-    interval = f"The best interval is about --set train.checkpoint.every={best_every}"
+    interval = f"The best interval is about --set train.checkpoint.every={min(best_every, train.steps)}"
     if every < train.steps and every * step < save:
         yield f"{saving}, longer than the steps between two saves, so training will wait. {interval}"
     elif is_spot and step + save > (notice := min(_SPOT_NOTICE_SECONDS, cluster.grace_period)):
