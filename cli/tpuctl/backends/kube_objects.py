@@ -7,7 +7,7 @@ from typing import Any
 
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
 from tpuctl.backends.protocol import Unreachable
-from tpuctl.manifests.jobset import ACCELERATOR_LABEL, ATTEMPT_KEY, HOST_KEY, RUN_FOLDER_KEY, SLICE_KEY
+from tpuctl.manifests.jobset import ACCELERATOR_LABEL, ATTEMPT_KEY, CHIP_RESOURCES, HOST_KEY, RUN_FOLDER_KEY, SLICE_KEY
 from tpuctl.store.run_folder import RunFolder
 
 type Object = dict[str, Any]
@@ -76,6 +76,10 @@ class RunObjects:
 
 def name_of(thing: Object) -> str:
     return str(thing["metadata"]["name"])
+
+
+def chips_of(node: Object) -> int:
+    return int(node["status"].get("capacity", {}).get(CHIP_RESOURCES["tpu"], 0))
 
 
 def conditions_of(thing: Object) -> dict[str, Object]:

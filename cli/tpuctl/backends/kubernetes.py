@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from tpuctl.backends.jobset_state import observation_of
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
 from tpuctl.backends.kube_checks import check_references, with_priority_found
-from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, name_of, pod_source
+from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, chips_of, name_of, pod_source
 from tpuctl.backends.protocol import Observation, Placement, Unreachable
 from tpuctl.manifests import jobset as manifests
 from tpuctl.spec.causes import Cause
@@ -160,8 +160,7 @@ def _chips_per_node(api: KubeApi, slice_: Slice) -> int | None:
     selector = ",".join(f"{label}={value}" for label, value in manifests.slice_labels(slice_).items())
     with contextlib.suppress(ApiError):
         nodes = api.get("/api/v1/nodes", labelSelector=selector)["items"]
-        chips = (int(node["status"].get("capacity", {}).get(manifests.CHIP_RESOURCES["tpu"], 0)) for node in nodes)
-        return max(chips, default=0) or None
+        return max(map(chips_of, nodes), default=0) or None
     return None
 
 

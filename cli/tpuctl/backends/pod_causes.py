@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tpuctl.backends.kube_objects import Object, RunObjects, conditions_of, name_of
+from tpuctl.backends.kube_objects import Object, RunObjects, chips_of, conditions_of, name_of
 from tpuctl.manifests.jobset import ACCELERATOR_LABEL, CHIP_RESOURCES, CONTAINER, TOPOLOGY_LABEL
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
@@ -72,8 +72,8 @@ def _why_unscheduled(objects: RunObjects, host: int, pod: Object, verdict: str) 
         has_shape, offered = f"Insufficient {_TPU}" in verdict or "anti-affinity" in verdict, []
     else:
         labelled = (node for node in nodes if selector.items() <= node["metadata"]["labels"].items())
-        has_shape = any(_chips(node) >= chips for node in labelled)
-        shapes = Counter(_shape(node["metadata"]["labels"], _chips(node)) for node in nodes)
+        has_shape = any(chips_of(node) >= chips for node in labelled)
+        shapes = Counter(_shape(node["metadata"]["labels"], chips_of(node)) for node in nodes)
         offered = [f"The cluster has {count} of: {shape}" for shape, count in shapes.most_common(8)]
     if has_shape:
         fix = "Wait for other runs to end, add a node pool, or use a higher `cluster.priority`."
@@ -81,10 +81,6 @@ def _why_unscheduled(objects: RunObjects, host: int, pod: Object, verdict: str) 
     fix = "Run `tpuctl cluster add-pool`, or change `slice` or `cluster.capacity`. A pool at zero takes minutes."
     wanted = f"no node pool has {_shape(selector, chips)}."
     return cause("no_node_pool", wanted, fix, *offered or ["No TPU node can be seen."])
-
-
-def _chips(node: Object) -> int:
-    return int(node["status"].get("capacity", {}).get(_TPU, 0))
 
 
 def _shape(labels: dict[str, str], chips: int) -> str:

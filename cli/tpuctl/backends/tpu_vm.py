@@ -3,13 +3,13 @@
 import logging
 import time
 import uuid
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from tpuctl.backends.protocol import Observation, Placement, Unreachable
 from tpuctl.backends.vm_request import check_suits_a_vm, queued_resource
 from tpuctl.cloud.apis import CloudError, ignoring
+from tpuctl.cloud.polling import polls
 from tpuctl.cloud.tpu_api import TpuApi, run_folder_of
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
@@ -95,7 +95,7 @@ class TpuVmBackend:
     def stop(self, folder: RunFolder) -> None:
         grace = folder.record.recipe["cluster"]["grace_period"] + _SECONDS_BEYOND_GRACE
         saving_until, said = time.monotonic() + grace, None
-        for _ in _polling(grace + _SECONDS_TO_DELETE):
+        for _ in polls(5, grace + _SECONDS_TO_DELETE):
             if (resource := _own_resource(folder)) is None:
                 return
             attempt, state = folder.last_attempt(), resource.state.state.name
@@ -143,13 +143,6 @@ def _own_resource(folder: RunFolder) -> Any:
     except CloudError as error:
         raise Unreachable(error.message, error.fix) from error
     return resource if resource is not None and run_folder_of(resource) == folder.url else None
-
-
-def _polling(seconds: float) -> Iterator[None]:
-    deadline, pause = time.monotonic() + seconds, 0.25
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(pause := min(pause * 1.5, 5))
 
 
 def _why_not_started(output: str, resume: str) -> Cause:

@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from tpuctl.cloud.apis import endpoint
+from tpuctl.cloud.apis import MADE_BY, endpoint
 from tpuctl.cloud.bucket import bucket_name, storage_endpoint
 from tpuctl.cloud.registry import googles_host
 from tpuctl.cloud.tpu_api import RUN_FOLDER_KEY, VM_GENERATIONS, TpuApi, accelerator_type
@@ -60,7 +60,7 @@ def queued_resource(folder: RunFolder, api: TpuApi) -> dict[str, Any]:
         "network_config": {name: handle.get(name) for name in ("network", "subnetwork")}
         | {"enable_external_ips": True},
         "service_account": {"email": handle.get("machine_account")},
-        "labels": {"made-by": "tpuctl"},
+        "labels": MADE_BY,
         "metadata": _metadata(folder, record.image, api.path(handle["queued_resource"])),
     }
     if slice_.topology == resolve_slice(slice_.name).topology:

@@ -16,6 +16,7 @@ from google.auth.transport.requests import Request
 
 from tpuctl.spec.errors import TpuctlError
 
+MADE_BY = {"made-by": "tpuctl"}  # the label of all that we make
 LOG_IN = "Run `gcloud auth application-default login`."
 # Without the second, Kubernetes knows a service account only by its number.
 _SCOPES = ("https://www.googleapis.com/auth/cloud-platform", "https://www.googleapis.com/auth/userinfo.email")

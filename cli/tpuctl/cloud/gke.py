@@ -1,20 +1,19 @@
 """GKE's API: clusters, node pools and their long operations."""
 
 import logging
-import time
 from typing import Any
 
 from google.api_core.exceptions import exception_class_for_grpc_status, from_http_response
 from google.auth.transport.requests import AuthorizedSession
 from google.cloud import container_v1
 
-from tpuctl.cloud.apis import RETRY, Api, CloudError, credentials, endpoint, ignoring
+from tpuctl.cloud.apis import MADE_BY, RETRY, Api, CloudError, credentials, endpoint, ignoring
+from tpuctl.cloud.polling import polls
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.settings import Settings, region_of
 
 log = logging.getLogger(__name__)
 
-MADE_BY = {"made-by": "tpuctl"}
 _LONGEST_POLL_SECONDS = 10
 _LONGEST_WAIT_FOR_OTHERS = 3600
 
@@ -77,10 +76,11 @@ class GkeCluster:
         with ignoring(404):
             self._change("delete_cluster", name=self._path)
 
-    def create_pool(self, pool: dict[str, Any]) -> None:
+    def create_pool(self, pool: dict[str, Any]) -> Any:
+        """Returns the cluster as it then is."""
         with ignoring(409):
             self._change("create_node_pool", parent=self._path, node_pool=pool)
-        self.settled()
+        return self.settled()
 
     def delete_pool(self, name: str) -> None:
         with ignoring(404):
@@ -88,10 +88,10 @@ class GkeCluster:
 
     def settled(self) -> Any:
         """The cluster, once it and its pools are no longer being made or deleted. Raises if it is broken."""
-        found, pause = self.get(), 0.25
-        while any(each.status.name in ("PROVISIONING", "STOPPING") for each in [found, *found.node_pools]):
-            time.sleep(pause := min(pause * 2, _LONGEST_POLL_SECONDS))
+        for _ in polls(_LONGEST_POLL_SECONDS):
             found = self.get()
+            if not any(each.status.name in ("PROVISIONING", "STOPPING") for each in [found, *found.node_pools]):
+                break
         if found.status.name == "ERROR":
             error = self.failure_of(found)
             raise CloudError(error.message, f"{error.fix} To start afresh: tpuctl cluster delete {self.name}".strip())
@@ -103,27 +103,28 @@ class GkeCluster:
         return self._api.refusal(400, f"{broken.name} is broken. {said}")
 
     def _change(self, method: str, **request: Any) -> None:
-        operation, pause = self._started(method, request), 0.25
-        while operation.status.name != "DONE":
-            time.sleep(pause := min(pause * 2, _LONGEST_POLL_SECONDS))
-            operation = self._api.call("get_operation", name=f"{self._parent}/operations/{operation.name}")
+        operation = self._started(method, request)
+        for number in polls(_LONGEST_POLL_SECONDS):
+            if number:
+                operation = self._api.call("get_operation", name=f"{self._parent}/operations/{operation.name}")
+            if operation.status.name == "DONE":
+                break
         if operation.error.code or operation.status_message:
             kind = exception_class_for_grpc_status(operation.error.code)
             raise self._api.refusal(int(kind.code or 500), operation.error.message or operation.status_message)
 
     def _started(self, method: str, request: dict[str, Any]) -> Any:
         """A cluster takes one kind of change at a time, and GKE makes some by itself."""
-        deadline, pause = time.monotonic() + _LONGEST_WAIT_FOR_OTHERS, 0.25
-        while True:
+        for number in polls(_LONGEST_POLL_SECONDS, _LONGEST_WAIT_FOR_OTHERS):
             try:
                 return self._api.call(method, **request)
             except CloudError as error:
-                is_busy = error.reason == "CLUSTER_ALREADY_HAS_OPERATION" or "incompatible operation" in error.message
-                if not is_busy or time.monotonic() > deadline:
+                if error.reason != "CLUSTER_ALREADY_HAS_OPERATION" and "incompatible operation" not in error.message:
                     raise
-            if pause == 0.25:
+                busy = error
+            if not number:
                 log.info("Waiting for another operation on the cluster to end.")
-            time.sleep(pause := min(pause * 2, _LONGEST_POLL_SECONDS))
+        raise busy
 
     def create_workload_policy(self, name: str, topology: str) -> None:
         """Unless it exists. These are Compute Engine's only calls, which do not warrant its 100 MB client."""

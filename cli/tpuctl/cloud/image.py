@@ -92,7 +92,6 @@ def checked_registry(registry: str) -> str:
 
 def _push_logged_in(builder: str, name: str, digest_file: Path) -> str:
     """A builder that Google's registry does not know is given a token, good for an hour, of the user's credentials."""
-    from tpuctl.cloud.apis import fresh_credentials
     from tpuctl.cloud.registry import googles_host
 
     try:
@@ -100,6 +99,8 @@ def _push_logged_in(builder: str, name: str, digest_file: Path) -> str:
     except _Denied:
         if not (host := googles_host(name)):
             raise
+    from tpuctl.cloud.apis import fresh_credentials
+
     log.info("Logging %s in to %s with your Google credentials.", builder, host)
     login = [builder, "login", "--username", "oauth2accesstoken", "--password-stdin", host]
     subprocess.run(login, input=fresh_credentials().token, text=True, stdout=subprocess.DEVNULL)

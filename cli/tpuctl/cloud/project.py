@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from google.api_core.retry import Retry
 from google.cloud import resourcemanager_v3, service_usage_v1
@@ -70,16 +71,19 @@ class Project:
     def lacking_roles(self, member: str, roles: Sequence[str]) -> list[str] | None:
         """None if we may not look. A role from a group or a folder is not seen."""
         with ignoring(403):
-            policy = self._manager.call("get_iam_policy", resource=self._path, options={"requested_policy_version": 3})
-            held = {binding.role for binding in policy.bindings if member in binding.members}
+            _, held = self._policy_and_roles(member)
             return [] if held & _BROAD_ROLES else [role for role in roles if role not in held]
         return None
 
     @AFTER_CONFLICT
     def grant(self, member: str, roles: Sequence[str]) -> None:
-        policy = self._manager.call("get_iam_policy", resource=self._path, options={"requested_policy_version": 3})
-        held = {binding.role for binding in policy.bindings if member in binding.members}
+        policy, held = self._policy_and_roles(member)
         for role in sorted(set(roles) - held):
             policy.bindings.add(role=role, members=[member])
         policy.version = 3
         self._manager.call("set_iam_policy", resource=self._path, policy=policy)
+
+    def _policy_and_roles(self, member: str) -> tuple[Any, set[str]]:
+        policy = self._manager.call("get_iam_policy", resource=self._path, options={"requested_policy_version": 3})
+        held = {binding.role for binding in policy.bindings if member in binding.members}
+        return policy, held

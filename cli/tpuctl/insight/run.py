@@ -114,11 +114,11 @@ class Run:
     def stop(self) -> Status:
         """Returns once the run has saved and stopped. One that has ended stays as it is, but gives up its TPU VMs."""
         folder, status = self._folder, self.status()
-        backend = backend_named(folder.record.backend)
         if status.has_ended and status.state != "lost":
-            if backend.name == TPU_VM:
-                backend.stop(folder)
+            if status.backend == TPU_VM:
+                backend_named(TPU_VM).stop(folder)
             return status
+        backend = backend_named(folder.record.backend)
         seen = backend.observe(folder)  # If it is out of reach, that is the answer, and the folder stays as it was.
         if status.state != "lost":
             folder.request_stop()

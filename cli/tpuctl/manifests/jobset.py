@@ -20,6 +20,7 @@ from tpuctl.spec.slices import Slice
 CONTAINER = "workload"
 CHIP_RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 RUN_FOLDER_KEY = "tpuctl/run-folder"
+MANAGED_BY = {"app.kubernetes.io/managed-by": "tpuctl"}
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ACCELERATOR_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
 PLACEMENT_POLICY_LABEL = "cloud.google.com/placement-policy-name"
@@ -37,6 +38,19 @@ _COORDINATOR_PORT = 8482
 _HTTP, _FIRST_UNPRIVILEGED_PORT = "http", 1024
 _TPU_PORTS = {"tpu-ici": 8471, "megascale": 8080, "tpu-metrics": 8431}
 _CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
+_RESERVATION_LABEL, _RESERVATION_PROJECT_LABEL = (
+    "cloud.google.com/reservation-name",
+    "cloud.google.com/reservation-project",
+)
+# Every key that `node_selector` can give.
+SELECTOR_LABELS = (
+    ACCELERATOR_LABEL,
+    TOPOLOGY_LABEL,
+    PLACEMENT_POLICY_LABEL,
+    *_CAPACITY_LABELS.values(),
+    _RESERVATION_LABEL,
+    _RESERVATION_PROJECT_LABEL,
+)
 # The user's words are arguments, which the shell never reads. After `exec`, signals reach their program directly.
 _REDIRECT = ["sh", "-c", f'exec "$@" >>{host.OUTPUT_FILE} 2>&1', "sh"]
 # "0" lifts the gcsfuse sidecar's own limits.
@@ -73,7 +87,7 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
     values: dict[str, Any] = {
         "name": name,
         "namespace": target.namespace,
-        "labels": {"app.kubernetes.io/managed-by": "tpuctl", "app.kubernetes.io/instance": name},
+        "labels": MANAGED_BY | {"app.kubernetes.io/instance": name},
         "annotations": {RUN_FOLDER_KEY: target.folder},
         "pod_annotations": _pod_annotations(cluster, target),
         "slice": slice_,
@@ -157,9 +171,9 @@ def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
     if cluster.capacity in _CAPACITY_LABELS:
         selector[_CAPACITY_LABELS[cluster.capacity]] = "true"
     if cluster.reservation:
-        selector["cloud.google.com/reservation-name"] = cluster.reservation
+        selector[_RESERVATION_LABEL] = cluster.reservation
     if cluster.reservation_project:
-        selector["cloud.google.com/reservation-project"] = cluster.reservation_project
+        selector[_RESERVATION_PROJECT_LABEL] = cluster.reservation_project
     return selector
 
 

@@ -1,8 +1,6 @@
 """Installing JobSet and Kueue from their releases."""
 
 import functools
-import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,8 @@ import yaml
 from tpuctl.backends.kube_api import ApiError, KubeApi
 from tpuctl.backends.kube_objects import Object, name_of
 from tpuctl.backends.protocol import Unreachable
+from tpuctl.cloud.polling import polls
 from tpuctl.spec.errors import InputError, TpuctlError
-
-log = logging.getLogger(__name__)
 
 _SECONDS_TO_START = 600
 # A Deployment comes last, so one that exists shows that the rest does. Webhooks could refuse what comes after them.
@@ -66,18 +63,16 @@ class AddOn:
 
     def once_it_answers(self, call: Callable[[], object]) -> None:
         """Until its controller runs, the API server refuses what its webhooks should see."""
-        deadline, pause = time.monotonic() + _SECONDS_TO_START, 0.25
-        while True:
+        for _ in polls(5, _SECONDS_TO_START):
             try:
                 call()
                 return
             except (ApiError, Unreachable) as error:
                 if 400 <= getattr(error, "status", 500) < 500:
                     raise
-                if time.monotonic() > deadline:
-                    fix = f"Look with `kubectl -n {self.project}-system describe pods`, and run this again."
-                    raise TpuctlError(f"{self.name} did not start. {error.message}", fix) from error
-            time.sleep(pause := min(pause * 2, 5))
+                last = error
+        fix = f"Look with `kubectl -n {self.project}-system describe pods`, and run this again."
+        raise TpuctlError(f"{self.name} did not start. {last.message}", fix) from last
 
 
 JOBSET, KUEUE = AddOn("JobSet", "v0.12.0"), AddOn("Kueue", "v0.17.0")

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from tpuctl.backends.kube_objects import JOBSET_API
-from tpuctl.cloud.apis import CloudError
+from tpuctl.cloud.apis import MADE_BY, CloudError
 from tpuctl.cloud.bucket import Bucket
-from tpuctl.cloud.gke import MADE_BY, GkeCluster, is_ours
+from tpuctl.cloud.gke import GkeCluster, is_ours
 from tpuctl.cloud.project import Project
 from tpuctl.cloud.tpu_api import VM_GENERATIONS, TpuApi
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn, apply_all
@@ -180,8 +180,8 @@ def _make_pool(gke: GkeCluster, pool: Pool, settings: Settings) -> None:
     if pool.shape.placement_policy:
         gke.create_workload_policy(pool.shape.placement_policy, pool.shape.topology or "")
     identity = bool(found.workload_identity_config.workload_pool)
-    gke.create_pool(as_node_pool(pool, settings, has_workload_identity=identity))
-    if (there := current(gke.get())) is not None and there.status.name == "ERROR":
+    found = gke.create_pool(as_node_pool(pool, settings, has_workload_identity=identity))
+    if (there := current(found)) is not None and there.status.name == "ERROR":
         raise gke.failure_of(there)
 
 

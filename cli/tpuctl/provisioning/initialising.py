@@ -103,7 +103,8 @@ class Initialiser:
         region = settings.zone and region_of(settings.zone)
         clusters = [each for each in everywhere if region in (None, region_of(each.location))]
         suited = [each for each in clusters if tpu_pools(each) or is_ours(each.resource_labels)]
-        current = [each for each in suited if (project, each.location, each.name) == _kube_place()]
+        in_use = _kube_place()
+        current = [each for each in suited if (project, each.location, each.name) == in_use]
         names = [each.name for each in current or suited] or [_USUAL_CLUSTER]
         known = f", such as {listed(names)}" if len(names) > 1 else ", old or new"
         name = self._choose("cluster", f"The cluster{known}", names[0] if len(names) == 1 else None)

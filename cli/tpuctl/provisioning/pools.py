@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tpuctl.cloud.gke import MADE_BY, is_ours
-from tpuctl.manifests.jobset import node_selector
+from tpuctl.cloud.apis import MADE_BY
+from tpuctl.cloud.gke import is_ours
+from tpuctl.manifests.jobset import PLACEMENT_POLICY_LABEL, node_selector
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import InputError
 from tpuctl.spec.settings import Settings
@@ -43,7 +44,7 @@ class Pool:
         shared = re.fullmatch(r"(?:projects/([^/]+)/reservations/)?([^/]+).*", self.reservation or "")
         names = {"reservation_project": shared[1], "reservation": shared[2]} if shared else {}
         selector = node_selector(self.shape, Cluster().model_copy(update={"capacity": self.capacity, **names}))
-        selector |= {"cloud.google.com/placement-policy-name": self.other_policy} if self.other_policy else {}
+        selector |= {PLACEMENT_POLICY_LABEL: self.other_policy} if self.other_policy else {}
         return {name: str(value) for name, value in selector.items()}
 
     @property

@@ -7,24 +7,21 @@ from kubernetes.utils import parse_quantity
 
 from tpuctl.backends.kube_api import KubeApi
 from tpuctl.backends.kube_objects import Object, name_of
-from tpuctl.manifests.jobset import CHIP_RESOURCES
+from tpuctl.manifests.jobset import CHIP_RESOURCES, MANAGED_BY, SELECTOR_LABELS
 from tpuctl.provisioning.add_ons import KUEUE, apply_all
 from tpuctl.provisioning.pools import FLAVOR_LABEL, Pool
 
 QUEUE = "tpuctl"
 PRIORITIES = {"low": -100, "high": 100}
 _API = "kueue.x-k8s.io/v1beta2"
-_OURS = {"app.kubernetes.io/managed-by": "tpuctl"}
 # Kueue admits nothing that asks for a resource outside its queue. These are too large to hold a run back.
 _UNCOUNTED = {"cpu": "1M", "memory": "1Ei", "ephemeral-storage": "1Ei"}
 # Kueue ignores a selector whose key none of the queue's flavors has, and would admit a spot run to an on-demand pool.
 _NO_POOL = "no-pool"
-_KEYS = "gke-tpu-accelerator gke-tpu-topology gke-spot gke-flex-start reservation-name reservation-project"
-_SELECTED_BY = {f"cloud.google.com/{key}": "none" for key in (*_KEYS.split(), "placement-policy-name")}
 
 
 def _object(kind: str, name: str, namespace: str | None = None, **fields: Any) -> Object:
-    metadata = {"name": name, "labels": _OURS} | ({"namespace": namespace} if namespace else {})
+    metadata = {"name": name, "labels": MANAGED_BY} | ({"namespace": namespace} if namespace else {})
     return {"apiVersion": _API, "kind": kind, "metadata": metadata, **fields}
 
 
@@ -44,7 +41,7 @@ def queue_objects(pools: list[Pool], namespace: str) -> list[Object]:
     chips: Counter[str] = Counter()
     for pool in pools:
         chips[pool.flavor] += pool.chips
-    labels[_NO_POOL], chips[_NO_POOL] = _SELECTED_BY, 0
+    labels[_NO_POOL], chips[_NO_POOL] = dict.fromkeys(SELECTOR_LABELS, "none"), 0
     tpus = _group({flavor: {CHIP_RESOURCES["tpu"]: count} for flavor, count in chips.items()})
     quota = {
         "namespaceSelector": {},
@@ -74,6 +71,6 @@ def match_quotas(api: KubeApi, pools: list[Pool], namespace: str) -> None:
     objects, flavors = queue_objects(pools, namespace), f"/apis/{_API}/resourceflavors"
     KUEUE.once_it_answers(lambda: apply_all(api, objects))
     needed = {name_of(each) for each in objects if each["kind"] == "ResourceFlavor"}
-    ours = api.get(flavors, labelSelector=",".join(map("=".join, _OURS.items())))["items"]
+    ours = api.get(flavors, labelSelector=",".join(map("=".join, MANAGED_BY.items())))["items"]
     for name in set(map(name_of, ours)) - needed:
         api.delete(f"{flavors}/{name}", waits=False)

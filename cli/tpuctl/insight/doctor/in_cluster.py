@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tpuctl.backends.kube_api import ApiError, connect
-from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, name_of
+from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, chips_of, name_of
 from tpuctl.cloud.gke import GkeCluster
 from tpuctl.cloud.project import NODE_ROLES
 from tpuctl.insight.doctor import in_project
 from tpuctl.insight.doctor.check import Check
-from tpuctl.manifests.jobset import CHIP_RESOURCES, selector_with_patch
+from tpuctl.manifests.jobset import selector_with_patch
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import TpuctlError, listed
@@ -158,7 +158,7 @@ def _nodes(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Ch
         return Check("node pools", "warning", "You may not list the nodes.")
     selector = selector_with_patch(recipe)
     suited = [node for node in nodes if selector.items() <= node["metadata"]["labels"].items()]
-    sizes = [int(node["status"].get("capacity", {}).get(CHIP_RESOURCES["tpu"], 0)) for node in suited]
+    sizes = list(map(chips_of, suited))
     per_host = settings.chips_per_host or (max(sizes, default=0) if host_shape_is_open(recipe) else None)
     slice_ = resolved(recipe, per_host).slice.resolve()
     pools = Counter(

@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, message_factory
 # Each message's fields, as "number name type"; a star repeats one.
 _MESSAGES = {
     "Space": ["1 planes bytes*", "2 errors string*", "3 warnings string*"],
-    "Plane": ["2 name string", "3 lines bytes*", "4 kinds KindEntry*", "5 stat_names KindEntry*", "6 stats Stat*"],
+    "Plane": ["2 name string", "3 lines bytes*", "4 kinds KindEntry*", "5 stat_names KindEntry*"],
     "KindEntry": ["1 key int64", "2 value Kind"],
     "Kind": ["2 name string", "4 display_name string", "5 stats Stat*"],
     "Line": ["2 name string", "3 timestamp_ns int64", "4 events Event*"],
