@@ -13,12 +13,14 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from http import HTTPStatus
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from tpuctl.backends import supervisors
 from tpuctl.backends.supervisors import Supervisor, supervisor_failure
+from tpuctl.cloud.polling import polls
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.errors import TpuctlError, listed
@@ -30,7 +32,7 @@ from tpuctl.store.places import StoreAway, place
 from tpuctl.store.records import Ending, Failure, now
 from tpuctl.store.run_folder import RunFolder
 
-_POLL_SECONDS = 1
+_POLL_SECONDS, _LONGEST_PAUSE_FOR_SECRETS = 1, 5
 
 
 class Keeper:
@@ -61,10 +63,9 @@ class Keeper:
 
     def _take_part(self, attempt: Attempt) -> None:
         try:
-            secrets = self._secrets()
+            secrets = self._secrets(attempt)
         except TpuctlError as error:
-            fix = "Give the VMs' account roles/secretmanager.secretAccessor on each secret, and resume the run."
-            details = {"kind": "missing_secret", "message": error.message, "fix": fix, "fatal": True}
+            details = {"kind": "missing_secret", "message": error.message, "fix": error.fix, "fatal": True}
             attempt.record_failure(Failure(host=self._index, exit_code=FatalExit.NO_ACCESS, **details))
             return
         if not (coordinator := self._coordinator(attempt)):
@@ -85,13 +86,26 @@ class Keeper:
         if failure := supervisor.failure():
             attempt.record_failure(failure)
 
-    def _secrets(self) -> dict[str, str]:
+    def _secrets(self, attempt: Attempt) -> dict[str, str]:
+        """An outage is waited out for as long as a start may take, unless the attempt is over anyway."""
         if not self._recipe.secrets:
             return {}
-        from tpuctl.cloud.secrets import Secrets
+        from tpuctl.cloud.apis import CloudError
+        from tpuctl.cloud.secrets import ACCESSOR, Secrets
 
-        manager = Secrets(self._record.handle["project"])
-        return {variable: manager.value(reference) for variable, reference in self._recipe.secrets.items()}
+        resume = f"tpuctl resume {self._folder.name}"
+        for _ in polls(_LONGEST_PAUSE_FOR_SECRETS, self._recipe.cluster.deadlines.startup):
+            try:
+                manager = Secrets(self._record.handle["project"])
+                return {variable: manager.value(reference) for variable, reference in self._recipe.secrets.items()}
+            except CloudError as error:
+                if 400 <= error.status < 500 and error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                    fix = f"Give the VMs' account {ACCESSOR} on each secret. Then: {resume}"
+                    raise TpuctlError(error.message, fix) from error
+                said = error.message
+            if self._wait(lambda: self._is_over(attempt), _POLL_SECONDS):
+                return {}
+        raise TpuctlError(said, f"Once Secret Manager answers again: {resume}")
 
     def _coordinator(self, attempt: Attempt) -> str | None:
         """None if the attempt is over before host 0 has come."""
