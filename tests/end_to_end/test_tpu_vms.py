@@ -1,6 +1,7 @@
 """`--on tpu-vm`: the TPU API's stand-in, and the real start-up script, keepers and workload on each of its machines."""
 
 import sys
+from datetime import timedelta
 
 import pytest
 from google.cloud import tpu_v2
@@ -88,9 +89,11 @@ def test_slices_restart_together_after_a_crash_and_secrets_stay_out_of_sight(vms
     keys = {"secrets": {"KEY": "team/api.key"}, "slice": {"type": "v5p-16", "count": 2}}
     assert "gcloud secrets create team-api_key" in launch(vms, "two", status=2, **keys).stderr
     cloud.secrets.secrets["team-api_key"] = b"hunter2-hunter2\n"
+    cloud.secrets.faults["access"] = [Refusal("RESOURCE_EXHAUSTED", "Quota exceeded for access requests.")] * 6
     launch(vms, "two", command=[sys.executable, "-c", CRASHES_ONCE], **keys)
     assert "hunter2" not in str(cloud.tpu.only())
     released(cloud)
+    assert not cloud.secrets.faults["access"]
     why = vms.json("why", "two")
     assert why["state"] == "succeeded" and "Host 3 exited with status 3" in why["earlier_attempts"][0]["cause"]
     lines = {(line["host"], line["text"]) for line in vms.json("logs", "two", "--attempt=1")["lines"]}
@@ -170,6 +173,21 @@ def test_what_holds_quota_is_listed_and_stop_releases_it(vms, cloud):
     assert vms.json("stop", "waiting")["state"] == "stopped"
     vms("stop", "expired")
     vms("wait", "taken", status=1)
+    released(cloud)
+
+
+def test_a_sweep_waits_out_an_outage_and_releases_a_request_that_failed(vms, cloud, monkeypatch):
+    start, failed = TpuVmBackend.start, {"state": "FAILED", "failed_data": {"error": {"message": "No more capacity."}}}
+
+    def start_and_fail_out_of_sight(backend, folder):
+        start(backend, folder)
+        cloud.tpu.only().state = failed
+        cloud.tpu.faults["get_resource"] = [Refusal("PERMISSION_DENIED", "No.")]
+
+    monkeypatch.setattr(TpuVmBackend, "start", start_and_fail_out_of_sight)
+    monkeypatch.setattr("tpuctl.insight.status.SILENCE", timedelta(0))  # as if it had long been in the queue
+    said = vms("launch", vms.recipe(slice="v5e-4", command=["true"]), "--sweep=seed=1", "--name=grid", status=1).stderr
+    assert "grid-1 failed. Google could not make the slice." in said
     released(cloud)
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from tpuctl.backends.launching import launch_problems, left_open_in, prepare, start_claimed
 from tpuctl.backends.planning import as_flags, planned_for_launch
 from tpuctl.insight.run import Run, patiently
+from tpuctl.insight.status import SILENCE
+from tpuctl.spec import causes
 from tpuctl.spec.errors import InputError, TpuctlError
 from tpuctl.spec.loading import load
 from tpuctl.spec.recipe import Recipe
@@ -131,9 +133,16 @@ class Sweep:
         live = [Run(variant.folder) for variant in self._variants if variant.folder.exists()]
         if live:
             log.info("%d of them were started before, and are not started again.", len(live))
+        seen = time.monotonic()
         while unstarted or (live and waits):
             for run in list(live):
-                if (status := patiently(run.status)).has_ended:
+                status = patiently(run.status)
+                if status.kind != causes.UNREACHABLE:
+                    seen = time.monotonic()
+                elif time.monotonic() < seen + SILENCE.total_seconds():
+                    continue  # A cluster that is away for a while ends no run.
+                if status.has_ended:
+                    status = patiently(partial(run.wait, 0))  # It releases what the run still holds.
                     log.info("%s", f"{run.name} {status.state}. {status.reason or ''}".strip())
                     live.remove(run)
             while unstarted and len(live) < at_once:
