@@ -6,9 +6,11 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
 # One more than CI has cores: the tests on the cluster mostly wait.
 IN_PARALLEL := -n 3 --dist loadgroup
+INSTALL = $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode
+INSTALL_LIBTPU = grep ^libtpu== requirements-dev.txt | $(INSTALL) -r -
 COMPILE = $(BIN)/uv pip compile -q pyproject.toml --python-version 3.12 --no-header --no-annotate
 
-.PHONY: demo install test test-quick test-cluster test-tpu-compile test-image lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
+.PHONY: demo install libtpu test test-quick test-cluster test-tpu-compile test-image lint docs pin benchmark benchmark-plan benchmark-maxtext benchmark-serving benchmark-profiles chaos
 
 demo: install
 	$(BIN)/tpuctl launch recipes/quickstart.yaml
@@ -21,10 +23,16 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install -q uv
 
 # Every extra; the pins' markers leave out what this platform does not have.
+# Some package indexes deny libtpu. That refusal, and no other failure, leaves an install without the TPU compiler.
 $(VENV)/installed: pyproject.toml requirements-dev.txt | $(BIN)/uv
-	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	grep -v ^libtpu== requirements-dev.txt | $(INSTALL) -r - -e .
+	@said=$$($(INSTALL_LIBTPU) 2>&1) || { echo "$$said"; echo "$$said" | grep -q "403 Forbidden" && \
+		echo "WARNING: the index denies libtpu, so the TPU compiler's tests will be skipped. To ask again: make libtpu"; }
 	$(BIN)/python -m compileall -q cli workloads
 	touch $@
+
+libtpu: install
+	$(INSTALL_LIBTPU)
 
 lint: install
 	$(BIN)/ruff check .
@@ -41,7 +49,7 @@ test-quick: install
 test-cluster: install
 	$(BIN)/pytest -m cluster
 
-test-tpu-compile: install
+test-tpu-compile: libtpu
 	$(BIN)/pytest -m tpu_compile -rP
 
 test-image: install
@@ -52,11 +60,11 @@ benchmark: install
 	$(BIN)/python benchmarks/weight_loading_memory.py
 	$(BIN)/python -m benchmarks.many_runs
 
-benchmark-plan: install
+benchmark-plan: libtpu
 	$(BIN)/python -m benchmarks.plan_accuracy
 	$(BIN)/python benchmarks/plan_against_published.py
 
-benchmark-maxtext: install
+benchmark-maxtext: libtpu
 	$(BIN)/python -m benchmarks.against_maxtext
 
 benchmark-serving: install

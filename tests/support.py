@@ -5,14 +5,19 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
+
+import pytest
 
 from tpuctl.spec.errors import InputError
 
 REPOSITORY = Path(__file__).parents[1]
 SHARED = REPOSITORY.parent / "shared"
 TPUCTL = str(Path(sys.executable).with_name("tpuctl"))
+
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="The TPU compiler is not installed: make libtpu")
 
 # A model that compiles and runs in a moment.
 SMALL_MODEL = {

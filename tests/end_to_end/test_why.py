@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cluster.fixtures import wait_for
-from tests.support import SMALL_MODEL
+from tests.support import SMALL_MODEL, needs_libtpu
 from tpuctl.store.places import place
 
 V5E = ("tpu-v5-lite-podslice", "2x4", 1, 8, "ct5lp-hightpu-8t")
@@ -74,7 +74,6 @@ def test_why_pods_failed(kube, cluster, bucket):
     limited = {"patch": {"container": {"resources": {"limits": {"memory": "200Mi"}}}}}
     glutton = "import time; held = b'x' * 400_000_000; time.sleep(60)"
     start(kube, "memory", command=["python", "-c", glutton], cluster=once | limited)
-    start(kube, "hbm", command=["python", "-c", TOO_LARGE_FOR_HBM], cluster=once, **own)
     start(kube, "late", cluster={"time_limit": "3s"}, **own)
     start(kube, "typo", command=["pyhton"])
     start(kube, "quick", command=["pyhton"], cluster=once, **own)
@@ -85,7 +84,6 @@ def test_why_pods_failed(kube, cluster, bucket):
     assert kube.json("status", "denied")["attempts"] == 1
 
     assert "OOMKilled" in why(kube, "memory", "host_memory")
-    assert "RESOURCE_EXHAUSTED" in why(kube, "hbm", "device_memory")
     why(kube, "late", "time_limit")
     assert "`pyhton` cannot be run" in why(kube, "typo", "bad_command")
     assert "pyhton: not found" in why(kube, "quick", "crash")
@@ -93,6 +91,15 @@ def test_why_pods_failed(kube, cluster, bucket):
     # The answer outlasts the JobSet.
     kube.kubectl("delete", "jobsets", "--all")
     assert "OOMKilled" in why(kube, "memory", "host_memory")
+    assert place(f"{bucket}/runs/quick/logs").files()
+
+
+@needs_libtpu
+@pytest.mark.cluster
+def test_why_a_pod_ran_out_of_device_memory(kube, cluster, bucket):
+    start(kube, "hbm", command=["python", "-c", TOO_LARGE_FOR_HBM], cluster={"restarts": 0}, image=cluster.image)
+    assert "RESOURCE_EXHAUSTED" in why(kube, "hbm", "device_memory")
+    kube.kubectl("delete", "jobsets", "--all")
     assert place(f"{bucket}/runs/hbm/logs").files()
 
 

@@ -6,6 +6,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tpuctl
+from tests.support import needs_libtpu
 from tpuctl.backends import compiling
 from tpuctl.spec.generation import ENGINE_STEPS
 from tpuctl.spec.loading import load, shipped_recipes
@@ -15,7 +16,7 @@ from tpuctl_workloads.ahead.traffic import largest_copy, traffic_of
 from tpuctl_workloads.layout import Layout
 from tpuctl_workloads.runtime.startup import check_devices
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_libtpu]
 
 TPU_RECIPES = [name for name in shipped_recipes() if load(name).slice.resolve().generation]
 FEW_LAYERS = [
