@@ -100,7 +100,7 @@ def test_only_what_tpuctl_made_is_deleted(ready, cloud):
     ours = cluster.node_pools[1].name
     assert "Nothing was deleted" in ready("cluster", "remove-pool", ours, "theirs", "--yes", status=2).stderr
     ready("cluster", "remove-pool", ours, status=2)
-    assert f"Did you mean `{ours}`" in ready("cluster", "remove-pool", ours[:-1], "--yes", status=2).stderr
+    assert f"It has theirs and {ours}." in ready("cluster", "remove-pool", ours[:-1], "--yes", status=2).stderr
     assert "Did you mean `mine`" in ready("cluster", "delete", "mien", "--yes", status=2).stderr
     assert len(cluster.node_pools) == 2
     cluster.resource_labels = OURS

@@ -53,14 +53,33 @@ def test_an_empty_project_is_changed_only_with_consent_and_only_once(newcomer, c
     assert newcomer.json("init")["steps"] == [] and cloud.changes() == changes
 
 
-def test_on_a_terminal_it_asks_again_after_a_typo_and_a_no_still_writes_the_settings(newcomer, cloud):
+def init_on_a_terminal(*answers):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"\nMine\nus-east5\n{ZONE.upper()}\n\nn\n".encode())
+    os.write(keyboard, "".join(f"{answer}\n" for answer in answers).encode())
     result = subprocess.run([TPUCTL, "init"], stdin=terminal, capture_output=True, text=True, timeout=120)
     os.close(keyboard), os.close(terminal)
+    return result
+
+
+def test_on_a_terminal_it_asks_again_after_a_typo_and_after_a_no_whether_to_write_the_settings(newcomer, cloud):
+    assert init_on_a_terminal("", "", ZONE, "", "", "").returncode == 1
+    assert not (newcomer.folder / "settings.yaml").exists()
+    result = init_on_a_terminal("", "Mine", "us-east5", ZONE.upper(), "", "n", "y")
     assert result.returncode == 0 and "a zone, such as" in result.stderr and "Create the bucket" in result.stderr
     assert settings(newcomer)["contexts"]["default"].items() >= {"zone": ZONE, "cluster": "mine"}.items()
     assert cloud.changes() == []
+
+
+def test_a_zone_typed_after_a_cluster_of_another_region_lets_go_of_that_cluster(newcomer, cloud):
+    cloud.enable_all()
+    cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"})
+    result = init_on_a_terminal("", "", "europe-west4-a", "", "y")
+    assert result.returncode == 0 and "cannot serve this zone" in result.stderr
+    assert not settings(newcomer)["contexts"]["default"].keys() & {"location", "kube_context", "queue"}
+    assert "one of that name in us-east5" in newcomer("cluster", "delete", "--yes", status=2).stderr
+    assert cloud.gke.clusters
+    assert "can have no nodes in" in newcomer("init", "--location=us-east5", "--yes", status=2).stderr
+    assert "across regions" in newcomer(*INIT, "--yes").stderr
 
 
 @pytest.mark.parametrize(
@@ -107,11 +126,17 @@ def test_contexts_keep_their_own_settings_and_the_files_top_and_comments_stay(ne
         "# mine" in (newcomer.folder / "settings.yaml").read_text()
         and "image" not in settings(newcomer)["contexts"]["vms"]
     )
+    assert "tpu-vm" in newcomer("context").stdout
+    newcomer("context", "vm", "--remove", status=2)
+    newcomer("context", "Default", "--remove")
+    assert list(settings(newcomer)["contexts"]) == ["vms"] and "context" not in settings(newcomer)
 
 
 def test_a_context_never_uses_a_cluster_that_is_elsewhere_gone_or_not_its_own(newcomer, cloud):
     cloud.enable_all()
-    cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"})
+    identity = {"workload_pool": f"{PROJECT}.svc.id.goog"}
+    cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"}, workload_identity_config=identity)
+    newcomer(*INIT, "--context=c", "--output=gs://second/runs", "--yes")
     for context in ("a", "b", "c"):
         assert newcomer.json(*INIT, f"--context={context}", "--yes")["settings"]["location"] == "us-east5"
     europe = newcomer.json("init", "--context=europe", "--zone=europe-west4-a", "--yes")["settings"]
@@ -126,7 +151,9 @@ def test_a_context_never_uses_a_cluster_that_is_elsewhere_gone_or_not_its_own(ne
     newcomer("init", "--output=gs://denied/runs", "--yes", status=1)
     assert settings(newcomer) == before
 
+    assert cloud.storage.writers("second")
     newcomer("cluster", "delete", "--context=a", "--yes")
+    assert not cloud.storage.writers("second")
     assert [name for name, values in settings(newcomer)["contexts"].items() if "kube_context" in values] == []
     cloud.gke.add("us-east5", "tpuctl", resource_labels={"made-by": "tpuctl"})
     newcomer("init", "--context=b", "--yes")

@@ -51,12 +51,26 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         (grant,) = cloud.storage.writers("test-project-tpuctl")
         assert grant.endswith(f"/subject/ns/default/sa/{pod['spec']['serviceAccountName']}")
         assert {check["verdict"] for check in newcomer.json("doctor", "quickstart", *short)["checks"]} == {"ok"}
+        for asked, pool in (
+            ({"slice": "v6e-8"}, "v6e-8"),
+            ({"slice": "v5e-4", "cluster": {"capacity": "on-demand"}}, "v5e-4 --capacity on-demand"),
+        ):
+            refusal = newcomer("launch", cli.recipe(command=["true"], **asked), "--detach", status=2).stderr
+            assert refusal.strip().endswith(f"tpuctl cluster add-pool {pool}")
+        # On a queue that is not ours, it is Kueue that refuses.
+        kubernetes.kubectl("label", "localqueue", "tpuctl", "app.kubernetes.io/managed-by-")
         for capacity in ("on-demand", "flex-start"):
             other = cli.recipe(slice="v5e-4", command=["true"], cluster={"capacity": capacity})
             newcomer("launch", other, f"--name={capacity}", "--detach")
             wait_for(lambda run=capacity: newcomer.json("why", run)["kind"] == "quota_too_small", 30, "Kueue's refusal")
             newcomer("stop", capacity)
         changes = cloud.changes()
+        kubernetes.kubectl("delete", "localqueue/tpuctl", f"serviceaccount/{pod['spec']['serviceAccountName']}")
+        fixes = [check["fix"] for check in newcomer.json("doctor", status=1)["checks"] if check["verdict"] == "failed"]
+        assert [fix.endswith("run: tpuctl cluster create") for fix in fixes] == [True, True]
+        assert "add-pool" not in newcomer("cluster", "create", "--yes").stderr
+        with_secret = cli.recipe(slice="v5e-4", command=["true"], secrets={"HF_TOKEN": "hub/token"})
+        assert "create secret generic hub" in newcomer("doctor", with_secret).stdout
         newcomer(*create[:-1])
         assert cloud.changes() == changes and changes.count("create_cluster") == 1
 
@@ -65,16 +79,25 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         newcomer(*checks["node pools"]["fix"].split()[1:], "--yes")
         newcomer("doctor", *larger)
         assert quotas() == {"no-pool": 0, "tpu7x-16-2x2x2-on-demand": 16, "v5e-4-2x2-spot": 4}
-        two_slices = cli.recipe(slice={"type": "tpu7x-16", "count": 2}, command=["true"], cluster={"priority": "high"})
+        two_slices = cli.recipe(
+            "two.yaml", slice={"type": "tpu7x-16", "count": 2}, command=["true"], cluster={"priority": "high"}
+        )
         assert cli.json("launch", two_slices)["state"] == "succeeded"
         spot, first, _ = (pool["name"] for pool in newcomer.json("cluster", "describe")["pools"])
+        cli("launch", cli.recipe(slice="v5e-4", command=["sleep", "600"]), "--name=busy", "--detach")
+        wait_for(lambda: newcomer.json("status", "busy")["state"] == "running", 60, "the run's pod")
+        assert "lose their nodes: busy" in newcomer("cluster", "remove-pool", spot, "--dry-run").stdout
+        assert "busy" not in newcomer("cluster", "remove-pool", first, "--dry-run").stdout
+        newcomer("stop", "busy")
         newcomer("cluster", "remove-pool", spot, "--yes")
         newcomer("cluster", "remove-pool", spot, "--yes", status=2)
         del cloud.gke.clusters["us-east5", "tpuctl"].node_pools[1]  # As if that command had been cut short.
         newcomer("cluster", "remove-pool", first)
         assert quotas() == {"no-pool": 0, "tpu7x-16-2x2x2-on-demand": 8}
+        refusal = newcomer("launch", two_slices, "--detach", status=2).stderr
+        assert "can hold 1 of 2" in refusal and "add-pool tpu7x-16 --count 2" in refusal
 
-        waiting = cli("launch", two_slices, "--detach").stdout.strip()
+        waiting = cli("launch", cli.recipe(slice="tpu7x-16", command=["sleep", "600"]), "--detach").stdout.strip()
         assert f"without a last save: {waiting}" in newcomer("cluster", "delete", "--dry-run").stdout
         cli("stop", waiting)
         newcomer("cluster", "delete", "--yes")

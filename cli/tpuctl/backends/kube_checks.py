@@ -4,9 +4,12 @@ import contextlib
 import logging
 
 from tpuctl.backends.kube_api import ApiError
-from tpuctl.backends.kube_objects import RunObjects, name_of
+from tpuctl.backends.kube_objects import Object, RunObjects, name_of
+from tpuctl.backends.pool_check import check_has_pool
+from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import InputError, suggest
 from tpuctl.spec.recipe import Recipe
+from tpuctl.spec.settings import RECIPE_DEFAULTS, Settings, settings_file
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +26,19 @@ def with_priority_found(objects: RunObjects, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def check_references(objects: RunObjects, recipe: Recipe) -> None:
-    """Without these there would be no pod, or none that starts, and only an event would say so."""
+def check_references(objects: RunObjects, recipe: Recipe, settings: Settings) -> None:
     cluster = recipe.cluster
+    check_named_objects(objects, cluster, settings)
+    if cluster.queue:
+        _check_queue(objects, recipe, settings)
+    for variable, command in missing_secrets(objects, recipe).items():
+        log.warning("The pods will wait until the Secret for %s exists: %s", variable, command)
+    if cluster.host_network and cluster.service_account:
+        log.warning("On the host's network, pods act as their node's account, not as %s.", cluster.service_account)
+
+
+def check_named_objects(objects: RunObjects, cluster: Cluster, settings: Settings) -> None:
+    """Without these there would be no pod, or none that starts, and only an event would say so."""
     needed = [
         ("service_account", cluster.service_account, f"{objects.core}/serviceaccounts"),
         ("pull_secret", cluster.pull_secret, f"{objects.core}/secrets"),
@@ -35,31 +48,44 @@ def check_references(objects: RunObjects, recipe: Recipe) -> None:
     for key, name, path in needed:
         if name and _is_absent(objects, f"{path}/{name}"):
             where = "the cluster" if key == "priority" else f"the namespace {objects.namespace}"
-            fix = "Create it, or remove the key."
+            fix = fix_for_missing(key, name, settings)
             raise InputError(f"cluster.{key}: `{name}` is not among the {path.rpartition('/')[2]} of {where}.", fix)
-    if cluster.queue:
-        _check_queue(objects, cluster.queue, cluster.queue_priority)
+
+
+def fix_for_missing(key: str, name: str, settings: Settings) -> str:
+    if key in RECIPE_DEFAULTS and getattr(settings, key) == name:
+        fix = f"Create it, or change `{key}` in {settings_file()}."
+        return f"{fix} If tpuctl made the cluster, run: tpuctl cluster create"
+    return "Create it, or remove the key."
+
+
+def missing_secrets(objects: RunObjects, recipe: Recipe) -> dict[str, str]:
+    """By variable, the command that makes its Secret."""
+    commands = {}
     for variable, reference in recipe.secrets.items():
         with contextlib.suppress(ApiError):
             if objects.secret(reference) is None:
                 name, key = reference.split("/")
-                command = f"{objects.kubectl} create secret generic {name} --from-literal={key}=…"
-                log.warning("The pods will wait until the Secret for %s exists: %s", variable, command)
-    if cluster.host_network and cluster.service_account:
-        log.warning("On the host's network, pods act as their node's account, not as %s.", cluster.service_account)
+                commands[variable] = f"{objects.kubectl} create secret generic {name} --from-literal={key}=…"
+    return commands
 
 
-def _check_queue(objects: RunObjects, queue: str, priority: str | None) -> None:
-    if not objects.has_kueue():
-        log.warning("The cluster has no Kueue, so the run will not wait in the queue %s.", queue)
-        return
-    for key, name, found in (
-        ("queue", queue, objects.kueue("localqueues")),
-        ("queue_priority", priority, objects.kueue("workloadpriorityclasses", namespaced=False) if priority else None),
-    ):
-        if found is not None and name not in (names := list(map(name_of, found))):
-            fix = suggest(name or "", names) if names else "There is none: create one, or remove the key."
+def _check_queue(objects: RunObjects, recipe: Recipe, settings: Settings) -> None:
+    def looked_up(key: str, plural: str, *, namespaced: bool) -> Object | None:
+        name = getattr(recipe.cluster, key)
+        if not name or (found := objects.kueue(plural, namespaced=namespaced)) is None:
+            return None
+        if name not in (by_name := {name_of(each): each for each in found}):
+            fix = suggest(name, by_name) if by_name else f"There is none. {fix_for_missing(key, name, settings)}"
             raise InputError(f"cluster.{key}: Kueue has no `{name}` for the namespace {objects.namespace}.", fix)
+        return by_name[name]
+
+    if not objects.has_kueue():
+        log.warning("The cluster has no Kueue, so the run will not wait in the queue %s.", recipe.cluster.queue)
+        return
+    if queue := looked_up("queue", "localqueues", namespaced=True):
+        check_has_pool(objects, recipe, queue)
+    looked_up("queue_priority", "workloadpriorityclasses", namespaced=False)
 
 
 def _is_absent(objects: RunObjects, path: str) -> bool:

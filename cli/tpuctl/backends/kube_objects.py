@@ -7,7 +7,15 @@ from typing import Any
 
 from tpuctl.backends.kube_api import ApiError, KubeApi, connect
 from tpuctl.backends.protocol import Unreachable
-from tpuctl.manifests.jobset import ACCELERATOR_LABEL, ATTEMPT_KEY, CHIP_RESOURCES, HOST_KEY, RUN_FOLDER_KEY, SLICE_KEY
+from tpuctl.manifests.jobset import (
+    ACCELERATOR_LABEL,
+    ATTEMPT_KEY,
+    CHIP_RESOURCES,
+    HOST_KEY,
+    JOBSET_LABEL,
+    RUN_FOLDER_KEY,
+    SLICE_KEY,
+)
 from tpuctl.store.run_folder import RunFolder
 
 type Object = dict[str, Any]
@@ -44,7 +52,7 @@ class RunObjects:
         return jobset if annotations.get(RUN_FOLDER_KEY) == folder.url else None
 
     def pods(self) -> list[Object]:
-        return self.api.get(f"{self.core}/pods", labelSelector=f"jobset.sigs.k8s.io/jobset-name={self.name}")["items"]
+        return self.api.get(f"{self.core}/pods", labelSelector=f"{JOBSET_LABEL}={self.name}")["items"]
 
     def secret(self, reference: str) -> str | None:
         name, key = reference.split("/")

@@ -1,6 +1,7 @@
 """Runs as JobSets."""
 
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from tpuctl.store.logs import LogLine, timestamp
 from tpuctl.store.redaction import redactor
 from tpuctl.store.run_folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 _SECONDS_BEYOND_GRACE = 120
 # The kubelet gives each line's time in its node's zone.
 _TIMED_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ?(.*)")
@@ -37,6 +40,8 @@ class KubernetesBackend:
         image, log_image = recipe.image or settings.image, manifests.log_image_for(recipe, settings.image)
         assert image
         api = connect(settings.kube_context)
+        if settings.project and not settings.kube_context:
+            log.warning("The settings name no cluster, so this uses the kubeconfig's current one, %s.", api.context)
         chips_per_host = settings.chips_per_host
         if not chips_per_host and host_shape_is_open(recipe):
             chips_per_host = _chips_per_node(api, recipe.slice.resolve())
@@ -54,7 +59,7 @@ class KubernetesBackend:
             api.create(f"{objects.core}/configmaps", config_map, dry_run=True)
             for service in () if resume else services:  # That of the last launch may still be there.
                 api.create(f"{objects.core}/services", service, dry_run=True)
-        check_references(objects, recipe)
+        check_references(objects, recipe, settings)
         handle = {"context": api.context, "server": api.server, "namespace": namespace, "jobset": objects.name}
         handle |= {"service": name_of(services[0])} if services else {}
         own = [key for key in RECIPE_DEFAULTS if getattr(settings, key) == getattr(recipe.cluster, key) is not None]

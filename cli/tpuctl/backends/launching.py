@@ -29,7 +29,7 @@ from tpuctl.store.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 # Once the settings name one, the kubeconfig's current context is someone else's.
-_A_CLUSTER = "the settings' cluster, which is not set up"
+_A_CLUSTER = "a cluster (the settings' one is not set up)"
 
 
 def launch_problems(settings: Settings, recipe: Recipe, broken: list[Key]) -> list[Problem]:
@@ -146,7 +146,7 @@ def _not_set_up(recipe: Recipe, settings: Settings, missing: list[str]) -> Input
     }
     fix = f"To set that up: {', then '.join(f'tpuctl {command}' for command, is_due in commands.items() if is_due)}"
     if slice_.generation:
-        fix += "\n  To rehearse it on this machine, add --rehearse. If this machine has the TPU, use --on local."
+        fix += "\n  To try it on this machine: tpuctl launch RECIPE --rehearse. If it has the TPU, use --on local."
     return InputError(
         f"Running {slice_} on {'TPU VMs' if on_vms else 'Kubernetes'} needs {listed(missing, 'and')}.", fix
     )

@@ -33,8 +33,9 @@ def check_suits_a_vm(recipe: Recipe) -> None:
     slice_, cluster, elsewhere = recipe.slice.resolve(), recipe.cluster, "Use --on kubernetes."
     if not slice_.generation:
         raise InputError(f"{slice_.name} is no TPU slice.", "Use --set slice=…, or --on local.")
+    generation = slice_.generation.name
     refusals = {
-        f"{slice_.generation.name} exists only on GKE": slice_.generation.name not in VM_GENERATIONS,
+        f"there is no {generation}, which is offered only on GKE": generation not in VM_GENERATIONS,
         f"a {slice_.name} is one host of 8 chips, and cannot be multislice": slice_.topology == "2x4"
         and slice_.hosts > 1,
         "there is no flex-start capacity": cluster.capacity == "flex-start",

@@ -114,9 +114,8 @@ def _offered_in(zone: str) -> list[Slice]:
     for name in TpuApi(settings.required("project"), settings.required("zone")).offered():
         with contextlib.suppress(SliceError):  # v2 and v3
             shapes.append(resolve_slice(name))
-    click.echo(
-        f"{settings.zone} offers {len(shapes)} slices, whatever its stock. This API does not know tpu7x.", err=True
-    )
+    offers = "these, whatever its stock" if shapes else "none; check the zone's name"
+    click.echo(f"{settings.zone} offers {offers}. This API does not know tpu7x.", err=True)
     return sorted(shapes, key=lambda shape: (shape.name.partition("-")[0], shape.chips))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing
+from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing, next_commands
 from tpuctl.commands.options import json_option
 from tpuctl.commands.printing import print_facts, print_json, print_table
 from tpuctl.provisioning.steps import Step
@@ -113,6 +113,7 @@ def create(
     """
     from tpuctl.provisioning.add_ons import JOBSET, KUEUE
     from tpuctl.provisioning.clusters import creating
+    from tpuctl.provisioning.pools import tpu_pools
 
     with contextlib.suppress(SliceError):
         if cluster and not slices and resolve_slice(cluster):
@@ -123,12 +124,8 @@ def create(
     steps = creating(gke, settings, _pools(slices, settings, flags), {JOBSET: jobset_manifest, KUEUE: kueue_manifest})
     _run(gke, steps, dry_run, yes, as_json)
     if not dry_run:
-        following = ["tpuctl cluster add-pool SLICE"] * (not slices) + ["tpuctl image build --push"] * (
-            not settings.image
-        )
-        click.echo(
-            f"The cluster {gke} is ready. Next: {', then '.join([*following, 'tpuctl launch RECIPE'])}", err=True
-        )
+        due = {"cluster add-pool SLICE": not tpu_pools(gke.get()), "image build --push": not settings.image}
+        click.echo(f"The cluster {gke} is ready. {next_commands(due)}", err=True)
 
 
 @cluster.command("add-pool")

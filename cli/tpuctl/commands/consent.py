@@ -1,7 +1,7 @@
 """Showing what a command would change, asking, and doing it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 
@@ -42,3 +42,9 @@ def carry_out(steps: Sequence[Step]) -> None:
             again = "What is done stays. Run the command again to go on from there."
             kind = InputError if isinstance(error, InputError) else TpuctlError
             raise kind(error.message, f"{error.fix}\n  {again}".strip()) from error
+
+
+def next_commands(due: Mapping[str, bool]) -> str:
+    """Those that are still due before a launch."""
+    commands = [*(command for command, is_due in due.items() if is_due), "launch RECIPE"]
+    return f"Next: {', then '.join(f'tpuctl {command}' for command in commands)}"

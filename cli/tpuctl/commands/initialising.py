@@ -7,7 +7,7 @@ from functools import partial
 
 import click
 
-from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing
+from tpuctl.commands.consent import carry_out, consent_options, is_agreed, listing, next_commands
 from tpuctl.commands.options import json_option
 from tpuctl.commands.printing import print_json, print_table
 from tpuctl.spec.errors import InputError, TpuctlError
@@ -17,6 +17,7 @@ from tpuctl.spec.settings import (
     checked_settings,
     contexts,
     load_settings,
+    remove_context,
     save_settings,
     settings_file,
 )
@@ -50,6 +51,8 @@ def init(dry_run: bool, yes: bool, as_json: bool, **flags: str | None) -> None:
     steps = found.steps()
     agreed = not dry_run and is_agreed(steps, yes)
     if not dry_run:
+        if not agreed:
+            click.confirm("Write the settings all the same, and use them from now on?", abort=True, err=True)
         try:
             carry_out(steps if agreed else [])
         except (TpuctlError, KeyboardInterrupt):
@@ -65,12 +68,9 @@ def init(dry_run: bool, yes: bool, as_json: bool, **flags: str | None) -> None:
     if dry_run:
         click.echo(f"\nThis would:\n{listing(steps)}" if steps else "\nThe project lacks nothing.", err=True)
         return
-    following = ["cluster create --slice SLICE"] * (not found.has_cluster) + ["image build --push"] * (
-        "image" not in settings
-    )
-    after = [*following, "launch RECIPE"] if agreed else ["init again, for what the project lacks"]
+    due = {"cluster create --slice SLICE": not found.has_cluster, "image build --push": "image" not in settings}
     click.echo(f"\nThey are the context `{context}` in {settings_file()}.", err=True)
-    click.echo(f"Next: {', then '.join(f'tpuctl {command}' for command in after)}", err=True)
+    click.echo(next_commands(due) if agreed else "Next: tpuctl init again, for what the project lacks", err=True)
 
 
 def _ask(name: str, question: str, default: str | None, *, interactive: bool) -> str:
@@ -93,13 +93,18 @@ def _ask(name: str, question: str, default: str | None, *, interactive: bool) ->
 
 @click.command()
 @click.argument("name", required=False)
+@click.option("--remove", is_flag=True, help="Take it out of the settings. Its cluster and bucket stay.")
 @json_option
-def context(name: str | None, as_json: bool) -> None:
+def context(name: str | None, remove: bool, as_json: bool) -> None:
     """List the named contexts, or make one the current.
 
     `tpuctl init --context NAME` makes one, and --context on any command uses one once.
     """
-    if name:
+    if remove:
+        if not name:
+            raise InputError("--remove needs a context's name.", "`tpuctl context` lists them.")
+        remove_context(name.strip().lower())
+    elif name:
         if (overriding := os.environ.get(CONTEXT_VARIABLE, name)).lower() != name.lower():
             click.echo(f"Warning: {CONTEXT_VARIABLE} still makes this shell use {overriding}.", err=True)
         os.environ[CONTEXT_VARIABLE] = name
@@ -113,6 +118,6 @@ def context(name: str | None, as_json: bool) -> None:
     elif not named:
         click.echo("There is no context yet. Make one: tpuctl init", err=True)
     else:
-        keys = ("project", "zone", "cluster", "output")
+        keys = ("project", "zone", "cluster", "tpus_on", "output")
         rows = (["*" * (each == current), each, *map(values.get, keys)] for each, values in named.items())
         print_table(["", "context", *keys], rows)

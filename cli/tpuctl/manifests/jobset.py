@@ -23,6 +23,8 @@ RUN_FOLDER_KEY = "tpuctl/run-folder"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "tpuctl"}
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ACCELERATOR_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
+POOL_LABEL = "cloud.google.com/gke-nodepool"
+JOBSET_LABEL = "jobset.sigs.k8s.io/jobset-name"
 PLACEMENT_POLICY_LABEL = "cloud.google.com/placement-policy-name"
 # Annotations that the JobSet and Job controllers put on each pod. The last two are labels too.
 ATTEMPT_KEY = "jobset.sigs.k8s.io/restart-attempt"
@@ -37,7 +39,7 @@ _KEEP_FINISHED_SECONDS = 7 * 86400
 _COORDINATOR_PORT = 8482
 _HTTP, _FIRST_UNPRIVILEGED_PORT = "http", 1024
 _TPU_PORTS = {"tpu-ici": 8471, "megascale": 8080, "tpu-metrics": 8431}
-_CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
+CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
 _RESERVATION_LABEL, _RESERVATION_PROJECT_LABEL = (
     "cloud.google.com/reservation-name",
     "cloud.google.com/reservation-project",
@@ -47,7 +49,7 @@ SELECTOR_LABELS = (
     ACCELERATOR_LABEL,
     TOPOLOGY_LABEL,
     PLACEMENT_POLICY_LABEL,
-    *_CAPACITY_LABELS.values(),
+    *CAPACITY_LABELS.values(),
     _RESERVATION_LABEL,
     _RESERVATION_PROJECT_LABEL,
 )
@@ -107,8 +109,8 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
         "fatal_exit_codes": sorted(map(int, FatalExit)),
         "keep_finished": cluster.keep_finished or (None if own_words else _KEEP_FINISHED_SECONDS),
         "node_selector": node_selector(slice_, cluster),
-        "shunned_labels": list(_CAPACITY_LABELS.values()) if cluster.capacity == "on-demand" else [],
-        "tolerated_taints": list(filter(None, [resource, _CAPACITY_LABELS.get(cluster.capacity or "")])),
+        "shunned_labels": list(CAPACITY_LABELS.values()) if cluster.capacity == "on-demand" else [],
+        "tolerated_taints": list(filter(None, [resource, CAPACITY_LABELS.get(cluster.capacity or "")])),
         "chip_resource": resource,
         "ports": {"coordinator": _COORDINATOR_PORT} | (_TPU_PORTS if slice_.generation else {}) | serves,
         "probe": serves and {"path": host.HEALTH_ROUTE, "port": _HTTP},
@@ -130,7 +132,7 @@ def render_manifests(recipe: Recipe, target: Target) -> str:
 
 
 def first_pod_labels(jobset: str) -> dict[str, str]:
-    return {"jobset.sigs.k8s.io/jobset-name": jobset, SLICE_KEY: "0", HOST_KEY: "0"}
+    return {JOBSET_LABEL: jobset, SLICE_KEY: "0", HOST_KEY: "0"}
 
 
 def _served_port(port: int) -> int:
@@ -168,8 +170,8 @@ def slice_labels(slice_: Slice) -> dict[str, str | None]:
 
 def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
     selector = slice_labels(slice_)
-    if cluster.capacity in _CAPACITY_LABELS:
-        selector[_CAPACITY_LABELS[cluster.capacity]] = "true"
+    if cluster.capacity in CAPACITY_LABELS:
+        selector[CAPACITY_LABELS[cluster.capacity]] = "true"
     if cluster.reservation:
         selector[_RESERVATION_LABEL] = cluster.reservation
     if cluster.reservation_project:

@@ -14,10 +14,11 @@ from tpuctl.cloud.project import Project
 from tpuctl.cloud.tpu_api import VM_GENERATIONS, TpuApi
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn, apply_all
 from tpuctl.provisioning.known_cluster import DESCRIPTION, NAMESPACE, if_known, pod_account, reach, settings_for
+from tpuctl.provisioning.live_runs import live_runs
 from tpuctl.provisioning.pools import Pool, as_node_pool, node_config, tpu_pools
 from tpuctl.provisioning.queues import match_quotas, quotas_match
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError, suggest
+from tpuctl.spec.errors import InputError, listed
 from tpuctl.spec.settings import Settings, load_settings, region_of, save_settings
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ def _pool_steps(gke: GkeCluster, found: Any, settings: Settings, pools: list[Poo
         elif there.state == "provisioning":
             steps.append(Step(f"Wait for the pool {pool.name}.", make, False))
         else:
-            log.info("The pool %s is already there; --count asks for more.", pool.name)
+            log.info("The pool %s is already there%s.", pool.name, "; --count asks for more" * (pool.shape.hosts > 1))
     if steps:
         _check_offered(gke.project, pools)
     return steps
@@ -190,18 +191,20 @@ def removing(gke: GkeCluster, names: tuple[str, ...]) -> list[Step]:
     pools, steps = {pool.name: pool for pool in tpu_pools(found)}, []
     for name in dict.fromkeys(names):
         if (pool := pools.get(name)) and pool.is_ours:
-            what = f"Delete the pool {name}: {pool}. Runs on it lose their nodes."
-            steps.append(Step(what, partial(gke.delete_pool, name)))
+            runs = live_runs(gke, found, name)
+            harm = f"These runs lose their nodes: {', '.join(runs)}." if runs else "Any run on it loses its nodes."
+            steps.append(Step(f"Delete the pool {name}: {pool}. {harm}", partial(gke.delete_pool, name)))
         elif any(each.name == name for each in found.node_pools):
             fix = (
                 f"To delete it all the same: gcloud container node-pools delete {name} --cluster {gke.name} {gke.flags}"
             )
             raise InputError(f"{name} is not a TPU pool that tpuctl made. Nothing was deleted.", fix)
         elif _was_cut_short(gke, found):
-            log.warning("%s has no pool %s.", gke.name, name)
+            log.warning("The cluster %s has no pool %s.", gke.name, name)
         else:
-            fix = suggest(name, pools, "`tpuctl cluster describe` lists them.")
-            raise InputError(f"{gke.name} has no pool {name}. Nothing was deleted.", fix)
+            # Pools' names are so alike that a guess would point at the wrong one.
+            has = f"It has {listed(pools, 'and')}." if pools else "It has no TPU pool."
+            raise InputError(f"The cluster {gke.name} has no pool {name}. Nothing was deleted.", has)
     return _with_quotas(gke, found, steps)
 
 

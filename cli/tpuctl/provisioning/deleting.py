@@ -1,25 +1,24 @@
 """The steps that delete a cluster, if all of it is ours."""
 
-import contextlib
 from functools import partial
 from typing import Any
 
-from tpuctl.backends.kube_objects import JOBSET_API, Object, name_of, true_conditions
 from tpuctl.cloud import kubeconfig
 from tpuctl.cloud.bucket import Bucket
 from tpuctl.cloud.gke import GkeCluster, clusters_in, is_ours
 from tpuctl.cloud.project import Project
-from tpuctl.manifests.jobset import RUN_FOLDER_KEY
-from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, DESCRIPTION, NAMESPACE, if_known, pod_account
+from tpuctl.provisioning.known_cluster import CLUSTER_SETTINGS, DESCRIPTION, NAMESPACE, pod_account
+from tpuctl.provisioning.live_runs import live_runs
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError, TpuctlError, listed, suggest
+from tpuctl.spec.errors import InputError, listed, suggest
 from tpuctl.spec.locations import GCS
 from tpuctl.spec.settings import Settings, contexts, load_settings, save_in_context, save_settings
 
 
 def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
     found, steps = gke.find(), []
-    outputs = [settings.runs_location]
+    users = (values for values in contexts()[1].values() if values.get("kube_context") == gke.kube_context)
+    outputs = [settings.runs_location, *(str(values.get("output")) for values in users)]
     if found is not None:
         _check_all_is_ours(gke, found)
         outputs.append(found.description.removeprefix(DESCRIPTION))
@@ -30,13 +29,15 @@ def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
             steps.append(Step(f"Withdraw its pods' grant on {bucket}.", partial(bucket.set_writer, member, False)))
     if found is not None:
         pools = f" with the pools {listed((pool.name for pool in found.node_pools), 'and')}" if found.node_pools else ""
-        live = f" These runs end without a last save: {', '.join(runs)}." if (runs := _live_runs(gke, found)) else ""
+        live = f" These runs end without a last save: {', '.join(runs)}." if (runs := live_runs(gke, found)) else ""
         steps.append(Step(f"Delete the cluster {gke}{pools}. Runs' folders and images stay.{live}", gke.delete))
     if found is not None or load_settings().kube_context == gke.kube_context:
         steps.append(Step("Remove it from the kubeconfig and the settings.", partial(_forget, gke), False))
     if not steps:
-        names = [each.name for each in clusters_in(gke.project)]
-        fix = suggest(gke.name, names, "`tpuctl cluster list` shows those that it has.")
+        places = {each.name: each.location for each in clusters_in(gke.project)}
+        fix = suggest(gke.name, places, "`tpuctl cluster list` shows those that it has.")
+        if gke.name in places:
+            fix = f"It has one of that name in {places[gke.name]}. If you mean that one, add --location."
         raise InputError(f"The project {gke.project} has no cluster {gke}. Nothing was deleted.", fix)
     return steps
 
@@ -47,17 +48,6 @@ def _check_all_is_ours(gke: GkeCluster, found: Any) -> None:
         raise InputError(f"tpuctl did not make the cluster {gke}. Nothing was deleted.", fix)
     if others := [pool.name for pool in found.node_pools if not is_ours(pool.config.resource_labels)]:
         raise InputError(f"tpuctl did not make the pool {listed(others, 'and')} of {gke}. Nothing was deleted.", fix)
-
-
-def _live_runs(gke: GkeCluster, found: Any) -> list[str]:
-    jobsets: list[Object] = []
-    with contextlib.suppress(TpuctlError):  # A broken cluster must still be deletable.
-        if api := if_known(gke, found):
-            jobsets = (api.get(f"{JOBSET_API}/jobsets") or {}).get("items", [])
-    live = (each for each in jobsets if not {"Completed", "Failed"} & true_conditions(each).keys())
-    return [
-        each["metadata"].get("annotations", {}).get(RUN_FOLDER_KEY, name_of(each)).rpartition("/")[2] for each in live
-    ]
 
 
 def _forget(gke: GkeCluster) -> None:

@@ -55,6 +55,13 @@ class Initialiser:
             self._find_cluster()
         zones: list[str] = [pool.zone for pool in tpu_pools(self._found)] if self._found is not None else []
         self._region = region_of(self._choose("zone", "The zone of your TPU quota", next(iter(zones), None)))
+        if (location := flags.get("location")) and region_of(location.lower()) != self._region:
+            message = f"A cluster in {location} can have no nodes in {self.settings.zone}."
+            raise InputError(message, "Give a zone of that region, or leave out --location.")
+        if self._found is not None and region_of(self._found.location) != self._region:  # The zone was typed in.
+            self._found = None
+            self._values |= dict.fromkeys(CLUSTER_SETTINGS)
+            self._find_cluster()
         self._warn_of_a_zone_without_tpus()
         self._in_project = [*self._bucket_steps(), *self._registry_steps(), *self._grant_steps()]
 
@@ -157,6 +164,8 @@ class Initialiser:
                 what = f"Create the bucket {self._bucket} in {self._region}, closed to the public, without soft delete."
                 return [Step(what, partial(self._bucket.create, self._region))]
             if output != usual or str(found.project_number) == self.project.number:
+                if "-" in (region := found.location.lower()) and region != self._region:
+                    log.warning("%s is in %s. Checkpoints across regions are slow and paid for.", self._bucket, region)
                 return []
         if output == usual:
             raise InputError(f"The bucket {self._bucket} is not this project's.", "Give --output gs://BUCKET/runs.")

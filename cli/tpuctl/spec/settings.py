@@ -1,9 +1,10 @@
 """Where runs go and where they execute. Flags beat TPUCTL_* variables, which beat a context, then the file's top."""
 
+import contextlib
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -142,10 +143,8 @@ def save_settings(makes_current: bool = False, /, **values: str | int | None) ->
 
 
 def save_in_context(context: str | None, makes_current: bool, values: Mapping[str, str | int | None]) -> None:
-    file, yaml, text = settings_file().resolve(), YAML(), io.StringIO()
-    yaml.width = 1000
-    try:
-        document = section = (yaml.load(file.read_bytes()) if file.exists() else None) or {}
+    with _editing() as document:
+        section = document
         if context and makes_current:
             document[_spelling(document, "context")] = context
         for name in ("contexts", context) if context else ():
@@ -157,6 +156,26 @@ def save_in_context(context: str | None, makes_current: bool, values: Mapping[st
                 section.pop(_spelling(section, name), None)
             else:
                 section[_spelling(section, name)] = value
+
+
+def remove_context(context: str) -> None:
+    """If it was the current one, none is."""
+    if context not in (named := _read_file()["contexts"]):
+        fix = suggest(context, named, "`tpuctl context` lists them.")
+        raise InputError(f"{settings_file()} has no context `{context}`.", fix)
+    with _editing() as document:
+        section, current = document[_spelling(document, "contexts")], _spelling(document, "context")
+        del section[_spelling(section, context)]
+        if str(document.get(current)).strip().lower() == context:
+            del document[current]
+
+
+@contextlib.contextmanager
+def _editing() -> Iterator[dict[Any, Any]]:
+    file, yaml, text = settings_file().resolve(), YAML(), io.StringIO()
+    yaml.width = 1000
+    try:
+        yield (document := (yaml.load(file.read_bytes()) if file.exists() else None) or {})
         yaml.dump(document, text)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text.getvalue().replace("\r", ""), encoding="utf-8")

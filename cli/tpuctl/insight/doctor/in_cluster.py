@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tpuctl.backends.kube_api import ApiError, connect
+from tpuctl.backends.kube_checks import check_named_objects, fix_for_missing, missing_secrets, with_priority_found
 from tpuctl.backends.kube_objects import JOBSET_API, Object, RunObjects, chips_of, name_of
+from tpuctl.backends.pool_check import add_pool_command
 from tpuctl.cloud.gke import GkeCluster
 from tpuctl.cloud.project import NODE_ROLES
 from tpuctl.insight.doctor import in_project
-from tpuctl.insight.doctor.check import Check
-from tpuctl.manifests.jobset import selector_with_patch
+from tpuctl.insight.doctor.check import Check, Finding, checked
+from tpuctl.manifests.jobset import POOL_LABEL, selector_with_patch
 from tpuctl.provisioning.add_ons import JOBSET, KUEUE, AddOn
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import TpuctlError, listed
@@ -27,7 +29,7 @@ _NEEDED = {
     "pods/log": ("get",),
 }
 _NEEDED_TO_SERVE = {"services": ("create", "delete"), "pods/portforward": ("get", "create")}
-_POOL_LABEL, _IDENTITY_LABEL = "cloud.google.com/gke-nodepool", "iam.gke.io/gke-metadata-server-enabled"
+_IDENTITY_LABEL = "iam.gke.io/gke-metadata-server-enabled"
 
 
 def cluster_checks(settings: Settings, recipe: Recipe | None, *, has_bucket: bool) -> Iterator[Check]:
@@ -43,7 +45,8 @@ def cluster_checks(settings: Settings, recipe: Recipe | None, *, has_bucket: boo
         objects = RunObjects(api, cluster.namespace or settings.namespace or api.default_namespace, "")
         permissions = _permissions(objects, _NEEDED | (_NEEDED_TO_SERVE if recipe and recipe.serve else {}))
         yield Check("cluster", "ok", f"{api.context}, Kubernetes {api.get('/version')['gitVersion']}.")
-        yield from (permissions, _jobset(objects), _kueue(objects, cluster))
+        yield from (permissions, _jobset(objects), _kueue(objects, cluster, settings))
+        yield _named_objects(objects, recipe, cluster, settings)
         nodes = objects.tpu_nodes()
     except TpuctlError as error:
         yield Check("cluster", "failed", error.message, error.fix)
@@ -127,7 +130,7 @@ def _jobset(objects: RunObjects) -> Check:
     return Check("JobSet", "ok", f"{_spelled(version)}.")
 
 
-def _kueue(objects: RunObjects, cluster: Cluster) -> Check:
+def _kueue(objects: RunObjects, cluster: Cluster, settings: Settings) -> Check:
     if not objects.has_kueue():
         if cluster.queue:
             return Check(
@@ -143,13 +146,20 @@ def _kueue(objects: RunObjects, cluster: Cluster) -> Check:
         f"{_spelled(version) if version else 'It is installed'}; queues: {', '.join(names) or 'none can be seen'}."
     )
     if cluster.queue and queues is not None and cluster.queue not in names:
-        return Check(
-            "Kueue",
-            "failed",
-            f"{message} {cluster.queue} is not one.",
-            f"--set cluster.queue={names[0] if names else 'null'}",
-        )
+        fix = f"--set cluster.queue={names[0]}" if names else fix_for_missing("queue", cluster.queue, settings)
+        return Check("Kueue", "failed", f"{message} {cluster.queue} is not one.", fix)
     return Check("Kueue", "ok", message)
+
+
+def _named_objects(objects: RunObjects, recipe: Recipe | None, cluster: Cluster, settings: Settings) -> Check:
+    def look() -> Finding:
+        check_named_objects(objects, with_priority_found(objects, recipe).cluster if recipe else cluster, settings)
+        if recipe and (commands := missing_secrets(objects, recipe)):
+            message = f"The pods would wait for the Secret of {listed(commands, 'and')}."
+            return "warning", message, " && ".join(commands.values())
+        return "ok", "No account, Secret, priority class or volume claim is seen to be missing.", ""
+
+    return checked("named objects", look)
 
 
 def _nodes(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Check:
@@ -162,14 +172,14 @@ def _nodes(recipe: Recipe, settings: Settings, nodes: list[Object] | None) -> Ch
     per_host = settings.chips_per_host or (max(sizes, default=0) if host_shape_is_open(recipe) else None)
     slice_ = resolved(recipe, per_host).slice.resolve()
     pools = Counter(
-        node["metadata"]["labels"].get(_POOL_LABEL)
+        node["metadata"]["labels"].get(POOL_LABEL)
         for node, chips in zip(suited, sizes, strict=True)
         if chips >= slice_.chips_per_host
     )
     if (whole := sum(count // slice_.hosts for count in pools.values())) >= slice_.count:
         return Check("node pools", "ok", f"There are nodes for {whole} × {slice_.name}.")
     message = f"There are nodes for {whole} of {slice_.count} × {slice_.name}. A pool with no nodes cannot be seen."
-    return Check("node pools", "warning", message, in_project.add_pool_command(slice_, recipe.cluster))
+    return Check("node pools", "warning", message, add_pool_command(slice_, recipe.cluster))
 
 
 def _bypassed_identity(cluster: Cluster, nodes: list[Object], gke: GkeCluster | None) -> Check | None:
@@ -178,7 +188,7 @@ def _bypassed_identity(cluster: Cluster, nodes: list[Object], gke: GkeCluster | 
         return Check(name, "warning", "With `cluster.host_network`, pods act as their node's account.")
     if off := [labels for node in nodes if (labels := node["metadata"]["labels"]).get(_IDENTITY_LABEL) != "true"]:
         pool, where = (
-            off[0].get(_POOL_LABEL, "POOL"),
+            off[0].get(POOL_LABEL, "POOL"),
             f"{gke.name} {gke.flags}" if gke else "CLUSTER --location LOCATION",
         )
         fix = f"gcloud container node-pools update {pool} --cluster {where} --workload-metadata GKE_METADATA"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tpuctl.backends.pool_check import add_pool_command
 from tpuctl.backends.vm_request import check_suits_a_vm
 from tpuctl.cloud.apis import fresh_credentials, grant_command
 from tpuctl.cloud.bucket import Bucket
@@ -17,7 +18,6 @@ from tpuctl.spec.errors import TpuctlError, listed
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import resolved
 from tpuctl.spec.settings import Settings
-from tpuctl.spec.slices import Slice, resolve_slice
 
 # Queued resources have no permissions of their own.
 _TO_LAUNCH_VMS = {
@@ -103,20 +103,6 @@ def gke_cluster(settings: Settings, kube_context: str) -> tuple[GkeCluster, Any]
         return (gke, gke.get()) if gke.kube_context == kube_context else None
     except TpuctlError:
         return None
-
-
-def add_pool_command(slice_: Slice, cluster: Cluster) -> str:
-    usual, owner = resolve_slice(slice_.name), cluster.reservation_project
-    flags = {
-        "--count": slice_.count > 1 and slice_.count,
-        "--topology": slice_.topology != usual.topology and slice_.topology,
-        "--chips-per-host": slice_.chips_per_host != usual.chips_per_host and slice_.chips_per_host,
-        "--capacity": cluster.capacity,
-        "--reservation": f"projects/{owner}/reservations/{cluster.reservation}" if owner else cluster.reservation,
-    }
-    return " ".join(
-        ["tpuctl cluster add-pool", slice_.name, *(f"{flag} {value}" for flag, value in flags.items() if value)]
-    )
 
 
 def pools(recipe: Recipe, settings: Settings, found: Any) -> Check:
