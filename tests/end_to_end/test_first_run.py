@@ -94,6 +94,8 @@ def test_four_commands_lead_to_a_finished_run(newcomer, cloud, gcs, tmp_path):
         del cloud.gke.clusters["us-east5", "tpuctl"].node_pools[1]  # As if that command had been cut short.
         newcomer("cluster", "remove-pool", first)
         assert quotas() == {"no-pool": 0, "tpu7x-16-2x2x2-on-demand": 8}
+        newcomer("cluster", "add-pool", "tpu7x-16", "--capacity=spot", "--yes")  # No run spans two kinds of capacity.
+        assert "can hold 1 of 2" in newcomer("doctor", two_slices, status=1).stdout
         refusal = newcomer("launch", two_slices, "--detach", status=2).stderr
         assert "can hold 1 of 2" in refusal and "add-pool tpu7x-16 --count 2" in refusal
 

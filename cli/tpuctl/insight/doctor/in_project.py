@@ -13,6 +13,7 @@ from tpuctl.cloud.tpu_api import TpuApi
 from tpuctl.insight.doctor.check import Check, Finding, Verdict, checked
 from tpuctl.manifests.jobset import node_selector, selector_with_patch
 from tpuctl.provisioning.pools import tpu_pools
+from tpuctl.provisioning.queues import QUEUE
 from tpuctl.spec.cluster import Cluster
 from tpuctl.spec.errors import TpuctlError, listed
 from tpuctl.spec.recipe import Recipe
@@ -116,6 +117,9 @@ def pools(recipe: Recipe, settings: Settings, found: Any) -> Check:
         if selector.items() <= pool.labels.items() and pool.shape.chips_per_host == slice_.chips_per_host
         if pool.state != "error" and recipe.cluster.capacity in (None, pool.capacity)
     ]
+    if recipe.cluster.queue == QUEUE:  # Kueue takes all of a run's slices from one flavor.
+        alike = ([pool for pool in suited if pool.flavor == each.flavor] for each in suited)
+        suited = max(alike, key=lambda group: sum(pool.slices for pool in group), default=[])
     if (room := sum(pool.slices for pool in suited)) >= slice_.count:
         return Check(
             "node pools", "ok", f"{listed((pool.name for pool in suited), 'and')} can hold {room} × {slice_.name}."
