@@ -162,6 +162,16 @@ def test_an_own_image_keeps_every_attempts_log_unwatched_and_gets_sigterm_at_onc
     assert cli("stop", "own", timeout=60) and cli("logs", "own").stdout == "up 0\n[attempt 1] up 1\n"
 
 
+def test_a_stop_that_comes_before_the_supervisor_has_its_handler_is_not_lost(cli):
+    still_importing = {"container": {"command": ["sh", "-c", "echo up; exec sleep 600"]}}
+    recipe = cli.recipe(slice="cpu-1", command=["true"], cluster={"patch": still_importing})
+    cli("launch", recipe, "--name", "early", "--detach")
+    wait_for(lambda: [pod for pod in cli.pods() if pod["status"]["phase"] == "Running"])
+    wait_for(lambda: "up" in cli.kubectl("logs", "job/early-slice-0"))
+    # The grace period is longer than this wait.
+    assert cli("stop", "early", timeout=60) and not cli.pods()
+
+
 def test_a_second_jobset_cannot_write_to_a_run_and_resume_and_delete_leave_nothing(cli, bucket):
     recipe = cli.recipe(slice="cpu-1", command=["sh", "-c", "echo $WORD"], env={"WORD": "one"})
     cli("launch", recipe, "--name", "once")

@@ -30,7 +30,7 @@ _NOT_FOUND = 127
 
 
 def main() -> int:
-    # Until the program starts there is nothing to save. A container's first process would ignore the signal.
+    # Until the program starts there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(TERMINATED))
     try:
         host = Host.from_environment()
