@@ -23,6 +23,8 @@ CLUSTER_PACKAGES = (
     "etcd=3.4.16",
     "bubblewrap=0.11.0",
 )
+# Read once: a command that runs in the tests' process swaps XDG_CACHE_HOME under the stand-ins' threads.
+_USUAL_CACHE = platformdirs.user_cache_dir("tpuctl-test")
 
 
 class ToolError(RuntimeError):
@@ -30,7 +32,7 @@ class ToolError(RuntimeError):
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("TPUCTL_TEST_CACHE") or platformdirs.user_cache_dir("tpuctl-test")).absolute()
+    return Path(os.environ.get("TPUCTL_TEST_CACHE") or _USUAL_CACHE).absolute()
 
 
 def require(program: str, source: str) -> str:

@@ -133,6 +133,9 @@ class Service(ThreadingHTTPServer):
                 then(work(), None)
             except Refusal as refusal:
                 then(None, refusal)
+            except Exception as error:  # Else the client would wait for ever.
+                then(None, Refusal("INTERNAL", f"The stand-in failed: {error!r}"))
+                raise
 
         threading.Thread(target=run, daemon=True).start()
 
