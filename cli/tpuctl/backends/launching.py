@@ -16,7 +16,7 @@ from tpuctl.backends.protocol import backend_named
 from tpuctl.backends.uploads import plan_uploads
 from tpuctl.cloud.image import warn_if_stale
 from tpuctl.manifests.jobset import log_image_for
-from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, listed
+from tpuctl.spec.errors import InputError, Key, Problem, RecipeError, commands_due, listed
 from tpuctl.spec.locations import GCS
 from tpuctl.spec.recipe import Recipe
 from tpuctl.spec.resolution import run_name
@@ -144,7 +144,7 @@ def _not_set_up(recipe: Recipe, settings: Settings, missing: list[str]) -> Input
         or (lacks_project and not on_vms),
         "image build --push": not (recipe.image or settings.image),
     }
-    fix = f"To set that up: {', then '.join(f'tpuctl {command}' for command, is_due in commands.items() if is_due)}"
+    fix = f"To set that up: {commands_due(commands)}"
     if slice_.generation:
         fix += "\n  To try it on this machine: tpuctl launch RECIPE --rehearse. If it has the TPU, use --on local."
     return InputError(

@@ -3,7 +3,14 @@
 from collections import Counter
 
 from tpuctl.backends.kube_objects import Object, RunObjects, chips_of, conditions_of, name_of
-from tpuctl.manifests.jobset import ACCELERATOR_LABEL, CHIP_RESOURCES, CONTAINER, TOPOLOGY_LABEL
+from tpuctl.manifests.jobset import (
+    ACCELERATOR_LABEL,
+    CAPACITY_LABELS,
+    CHIP_RESOURCES,
+    CONTAINER,
+    RESERVATION_LABEL,
+    TOPOLOGY_LABEL,
+)
 from tpuctl.spec import causes
 from tpuctl.spec.causes import Cause
 from tpuctl.spec.exit_codes import FatalExit
@@ -84,8 +91,8 @@ def _why_unscheduled(objects: RunObjects, host: int, pod: Object, verdict: str) 
 
 
 def _shape(labels: dict[str, str], chips: int) -> str:
-    capacity = [name for name in ("spot", "flex-start") if labels.get(f"cloud.google.com/gke-{name}") == "true"]
-    reservation = labels.get("cloud.google.com/reservation-name")
+    capacity = [name for name, label in CAPACITY_LABELS.items() if labels.get(label) == "true"]
+    reservation = labels.get(RESERVATION_LABEL)
     parts = [f"{labels[ACCELERATOR_LABEL]} {labels.get(TOPOLOGY_LABEL)}", f"{chips} chips a host", *capacity]
     return ", ".join([*parts, *([f"reservation {reservation}"] if reservation else [])])
 

@@ -19,7 +19,7 @@ def check_has_pool(objects: RunObjects, recipe: Recipe, queue: Object) -> None:
     spec, flavors = behind.get(queue["spec"]["clusterQueue"]), objects.kueue("resourceflavors", namespaced=False)
     if not spec or spec.get("cohortName") or flavors is None:
         return
-    suited = {name_of(each) for each in flavors if _suits(each.get("spec", {}).get("nodeLabels", {}), recipe)}
+    suited = _suited(flavors, recipe)
     quotas = (
         parse_quantity(resource["nominalQuota"])
         for group in spec.get("resourceGroups", [])
@@ -33,10 +33,15 @@ def check_has_pool(objects: RunObjects, recipe: Recipe, queue: Object) -> None:
         raise InputError(f"{message} It would wait for ever.", f"Run: {add_pool_command(slice_, recipe.cluster)}")
 
 
-def _suits(labels: dict[str, str], recipe: Recipe) -> bool:
+def _suited(flavors: list[Object], recipe: Recipe) -> set[str]:
     wanted = {key: value for key, value in selector_with_patch(recipe).items() if key in SELECTOR_LABELS}
-    is_shunned = recipe.cluster.capacity == "on-demand" and labels.keys() & set(CAPACITY_LABELS.values())
-    return wanted.items() <= labels.items() and not is_shunned
+    shunned = CAPACITY_LABELS.values() if recipe.cluster.capacity == "on-demand" else ()
+    by_name = {name_of(each): each.get("spec", {}).get("nodeLabels", {}) for each in flavors}
+    return {
+        name
+        for name, labels in by_name.items()
+        if wanted.items() <= labels.items() and labels.keys().isdisjoint(shunned)
+    }
 
 
 def add_pool_command(slice_: Slice, cluster: Cluster) -> str:

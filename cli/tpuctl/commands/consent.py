@@ -7,7 +7,7 @@ import click
 
 from tpuctl.commands.options import json_option
 from tpuctl.provisioning.steps import Step
-from tpuctl.spec.errors import InputError, TpuctlError
+from tpuctl.spec.errors import InputError, TpuctlError, commands_due
 
 
 def consent_options[F: Callable[..., None]](command: F) -> F:
@@ -46,5 +46,4 @@ def carry_out(steps: Sequence[Step]) -> None:
 
 def next_commands(due: Mapping[str, bool]) -> str:
     """Those that are still due before a launch."""
-    commands = [*(command for command, is_due in due.items() if is_due), "launch RECIPE"]
-    return f"Next: {', then '.join(f'tpuctl {command}' for command in commands)}"
+    return f"Next: {commands_due({**due, 'launch RECIPE': True})}"

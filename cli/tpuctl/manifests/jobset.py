@@ -40,17 +40,15 @@ _COORDINATOR_PORT = 8482
 _HTTP, _FIRST_UNPRIVILEGED_PORT = "http", 1024
 _TPU_PORTS = {"tpu-ici": 8471, "megascale": 8080, "tpu-metrics": 8431}
 CAPACITY_LABELS = {"spot": "cloud.google.com/gke-spot", "flex-start": "cloud.google.com/gke-flex-start"}
-_RESERVATION_LABEL, _RESERVATION_PROJECT_LABEL = (
-    "cloud.google.com/reservation-name",
-    "cloud.google.com/reservation-project",
-)
+RESERVATION_LABEL = "cloud.google.com/reservation-name"
+_RESERVATION_PROJECT_LABEL = "cloud.google.com/reservation-project"
 # Every key that `node_selector` can give.
 SELECTOR_LABELS = (
     ACCELERATOR_LABEL,
     TOPOLOGY_LABEL,
     PLACEMENT_POLICY_LABEL,
     *CAPACITY_LABELS.values(),
-    _RESERVATION_LABEL,
+    RESERVATION_LABEL,
     _RESERVATION_PROJECT_LABEL,
 )
 # The user's words are arguments, which the shell never reads. After `exec`, signals reach their program directly.
@@ -173,7 +171,7 @@ def node_selector(slice_: Slice, cluster: Cluster) -> dict[str, str | None]:
     if cluster.capacity in CAPACITY_LABELS:
         selector[CAPACITY_LABELS[cluster.capacity]] = "true"
     if cluster.reservation:
-        selector[_RESERVATION_LABEL] = cluster.reservation
+        selector[RESERVATION_LABEL] = cluster.reservation
     if cluster.reservation_project:
         selector[_RESERVATION_PROJECT_LABEL] = cluster.reservation_project
     return selector

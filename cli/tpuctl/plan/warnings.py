@@ -48,7 +48,8 @@ def _of_saves(estimate: Estimate, train: Train) -> Iterator[str]:
         / shards.mesh["data"]
     )
     save = _SAVE_OVERHEAD_SECONDS + of_host / _WRITE_BANDWIDTH
-    saving = f"Saving {f'{of_host / 1e9:.1f}' if of_host >= 1e8 else 'under 0.1'} GB a host takes about {save:.0f} s"
+    gigabytes = f"{of_host / 1e9:.1f}" if of_host >= 1e8 else "under 0.1"
+    saving = f"Saving {gigabytes} GB a host takes about {save:.0f} s"
     # Young's interval balances the pauses for saving against the work that a preemption loses.
     pause = 1 + of_host / _COPY_BANDWIDTH
     best_every = max(round(max(math.sqrt(2 * pause * _SECONDS_BETWEEN_PREEMPTIONS), 2 * save) / step), 1)

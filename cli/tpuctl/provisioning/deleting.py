@@ -18,7 +18,7 @@ from tpuctl.spec.settings import Settings, contexts, load_settings, save_in_cont
 def deleting(gke: GkeCluster, settings: Settings) -> list[Step]:
     found, steps = gke.find(), []
     users = (values for values in contexts()[1].values() if values.get("kube_context") == gke.kube_context)
-    outputs = [settings.runs_location, *(str(values.get("output")) for values in users)]
+    outputs = [settings.runs_location, *(str(values["output"]) for values in users if values.get("output"))]
     if found is not None:
         _check_all_is_ours(gke, found)
         outputs.append(found.description.removeprefix(DESCRIPTION))

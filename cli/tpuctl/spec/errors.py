@@ -1,7 +1,7 @@
 """Errors that carry their fix. Only the command line and the workload's entry point print them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 type Key = tuple[str | int, ...]
@@ -76,3 +76,7 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 def listed(items: Iterable[object], conjunction: str = "or") -> str:
     *rest, last = map(str, items)
     return f"{', '.join(rest)} {conjunction} {last}" if rest else last
+
+
+def commands_due(due: Mapping[str, bool]) -> str:
+    return ", then ".join(f"tpuctl {command}" for command, is_due in due.items() if is_due)
